@@ -1,0 +1,63 @@
+"""The interface between a store and the place where its records lie."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+from numpy.typing import NDArray
+
+Bytes = NDArray[np.uint8]
+"""A contiguous one-dimensional array of bytes."""
+
+
+class Backend(ABC):
+    """Keeps records for one store of one process.
+
+    A record is a string of bytes, perhaps empty, named by its run and its index in that run. The
+    store does the queueing, compression and checksums, so a backend only moves bytes. Its methods
+    are called from several threads at once, but never twice at once for one record, and no record
+    is written twice without a `delete` in between.
+
+    A backend keeps its records apart from those of every other backend at the same URI, and removes
+    only what it created. No message of an error that it raises may hold a credential.
+
+    Attributes:
+        location: Where the records go, for logs and errors. It holds no credentials.
+        concurrency: How many calls the store should have in flight.
+        bytes_per_second: The bandwidth that the planner assumes unless the user states one.
+        latency_seconds: The time of one small read or write, likewise.
+    """
+
+    location: str
+    concurrency: int = 2
+    bytes_per_second: float = 500e6
+    latency_seconds: float = 0.0005
+
+    def start_run(self, run: str, max_record_bytes: int) -> None:  # noqa: B027
+        """Prepare for a run, before its first `write`. Its name is of letters, digits and '-'."""
+
+    @abstractmethod
+    def write(self, run: str, index: int, data: Bytes) -> None:
+        """Keep a record. `data` does not change for as long as the backend refers to it."""
+
+    @abstractmethod
+    def read(self, run: str, index: int, into: Bytes) -> Bytes:
+        """Return a record: either `into`, which has the size that was written, or another array.
+
+        Raises:
+            OSError: The record is missing, is too short or cannot be reached.
+        """
+
+    @abstractmethod
+    def delete(self, run: str, index: int) -> None:
+        """Remove a record, or what a failed `write` left of it. It need not exist."""
+
+    def end_run(self, run: str) -> None:  # noqa: B027
+        """Undo `start_run`, even one that failed, after the run's last `delete`."""
+
+    def free_bytes(self) -> int | None:
+        """Return the room that is left, or `None` where there is no known limit."""
+        return None
+
+    @abstractmethod
+    def close(self) -> None:
+        """Remove all that this backend created, records included. A second call does nothing."""

@@ -1,0 +1,12 @@
+"""The errors and warnings that diskvjp adds to Python's and JAX's own."""
+
+
+class StoreError(OSError):
+    """A store cannot be opened, cannot take a record, or cannot give one back.
+
+    Raised inside a running computation, it reaches the caller as the last line of a JAX error.
+    """
+
+
+class StoreWarning(UserWarning):
+    """Something about a store costs time or space. Results are still right."""

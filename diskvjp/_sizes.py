@@ -1,0 +1,41 @@
+"""Sizes in bytes, to and from the text that people type and read."""
+
+import numbers
+import re
+from fractions import Fraction
+
+_PREFIXES = "kmgtp"
+_SIZE = re.compile(
+    r"(?P<number>(\d{1,30}\.?\d{0,30}|\.\d{1,30})(e\+?\d{1,2})?)\s*"
+    r"((?P<prefix>[kmgtp])(?P<binary>i)?b?|b|bytes?)?",
+    re.ASCII | re.IGNORECASE,
+)
+
+
+def parse_size(size: int | float | str, name: str) -> int:
+    """Return `size` in bytes. `name` is the argument or variable to blame in an error."""
+    advice = (
+        f"{name} must be a positive number of bytes, or text such as '2GiB' or '500 MB', "
+        f"but it is {size!r}."
+    )
+    if isinstance(size, bool) or not isinstance(size, str | numbers.Real):
+        raise TypeError(advice)
+    value: Fraction | float
+    if not isinstance(size, str):
+        value = size
+    elif match := _SIZE.fullmatch(size.strip()):
+        power = _PREFIXES.index(match["prefix"].lower()) + 1 if match["prefix"] else 0
+        value = Fraction(match["number"]) * (1024 if match["binary"] else 1000) ** power
+    else:
+        raise ValueError(advice)
+    if not 1 <= value < float("inf"):
+        raise ValueError(advice)
+    return int(value)
+
+
+def format_size(size_bytes: float) -> str:
+    """Return a size such as '1.5 GiB'."""
+    for power in range(len(_PREFIXES), 0, -1):
+        if size_bytes >= 1024**power:
+            return f"{size_bytes / 1024**power:.1f} {_PREFIXES[power - 1].upper()}iB"
+    return f"{size_bytes:.0f} B"
