@@ -1,0 +1,16 @@
+"""Backends move the bytes of records to a place and back. A URI chooses one."""
+
+from .base import Backend, Bytes
+from .credentials import redact
+from .opening import open_backend
+from .uris import default_uri, normalize_uri, register_backend
+
+__all__ = [
+    "Backend",
+    "Bytes",
+    "default_uri",
+    "normalize_uri",
+    "open_backend",
+    "redact",
+    "register_backend",
+]

@@ -1,0 +1,86 @@
+"""The few file operations that the npy, Zarr and fsspec backends need of a place."""
+
+import contextlib
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import NamedTuple
+
+from .base import Backend, Bytes
+
+
+class Entry(NamedTuple):
+    """A file or a folder in a listing. `modified` is a Unix time, or 0 if unknown."""
+
+    name: str
+    is_folder: bool
+    size_bytes: int
+    modified: float
+
+
+class Folder(ABC):
+    """The place that a URI names. Paths are relative to it, with '/' between names.
+
+    Every failure is an `OSError` that holds no credentials.
+
+    Attributes:
+        location: Its path or URL, without credentials.
+        max_file_bytes: Records longer than this are split.
+    """
+
+    location: str
+    max_file_bytes: int = 2**62
+    concurrency = Backend.concurrency
+    bytes_per_second = Backend.bytes_per_second
+    latency_seconds = Backend.latency_seconds
+
+    @abstractmethod
+    def write(self, path: str, *pieces: bytes | Bytes) -> None:
+        """Write a file, or raise `FileNotFoundError` if its folder is missing."""
+
+    @abstractmethod
+    def read(self, path: str, *pieces: Bytes) -> None:
+        """Fill `pieces` from the start of a file, or raise if it is too short."""
+
+    @abstractmethod
+    def remove(self, *paths: str) -> None:
+        """Remove files. They need not exist."""
+
+    @abstractmethod
+    def entries(self, path: str, pattern: re.Pattern[str]) -> list[Entry]:
+        """List what matches in a folder, which need not exist. Links are never folders."""
+
+    @abstractmethod
+    def make_folder(self, path: str) -> None:
+        """Make a private folder, unless it exists."""
+
+    @abstractmethod
+    def remove_folder(self, path: str) -> None:
+        """Remove a folder if it exists and is empty."""
+
+    @abstractmethod
+    def claim(self, scratch: str, mark: str, render: Callable[[str | None], bytes]) -> None:
+        """Make the folder `scratch` and its file `mark`, or make them again after a purge.
+
+        The mark holds `render(lock_scope)`. The scope says who can see the lock that this process
+        holds on the mark, and is `None` where there is no lock.
+        """
+
+    def release(self) -> None:  # noqa: B027
+        """Drop the lock that `claim` took."""
+
+    def is_locked(self, path: str, host: str, lock_scope: str) -> bool | None:
+        """Tell whether a mark's owner still holds it, or return `None` if that cannot be seen."""
+        return None
+
+    def promptly(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which a server that does not answer is given up within seconds."""
+        return contextlib.nullcontext()
+
+    def free_bytes(self) -> int | None:
+        """Return the room that is left, if it is known."""
+        return None
+
+    @abstractmethod
+    def close(self) -> None:
+        """Undo what was done to reach the place. It never raises."""
