@@ -8,7 +8,7 @@ import threading
 import time
 
 from .base import Backend, Bytes
-from .folder import Folder
+from .folder import CLOSING_SECONDS, OPENING_SECONDS, Folder
 from .scratch import Owner, Scratch, new_scratch_name
 
 _log = logging.getLogger("diskvjp")
@@ -31,7 +31,7 @@ class FileBackend(Backend):
         self._lock = threading.Lock()
         self._is_closed = False
         try:
-            with folder.promptly():
+            with folder.promptly(OPENING_SECONDS):
                 self._claim()
         except BaseException:
             folder.close()
@@ -56,7 +56,7 @@ class FileBackend(Backend):
                 return
             self._is_closed = True
         try:
-            with self._folder.promptly():
+            with self._folder.promptly(CLOSING_SECONDS):
                 self._scratch.marks()  # Is the server still there?
             self._remove_all()
         except OSError as error:

@@ -8,6 +8,12 @@ from typing import NamedTuple
 
 from .base import Backend, Bytes
 
+OPENING_SECONDS = 25.0
+"""How long to wait for a silent server at first. One that has just started can take 20."""
+
+CLOSING_SECONDS = 5.0
+"""How long to wait for a silent server when someone may be waiting for the process to exit."""
+
 
 class Entry(NamedTuple):
     """A file or a folder in a listing. `modified` is a Unix time, or 0 if unknown."""
@@ -73,8 +79,8 @@ class Folder(ABC):
         """Tell whether a mark's owner still holds it, or return `None` if that cannot be seen."""
         return None
 
-    def promptly(self) -> contextlib.AbstractContextManager[None]:
-        """Return a context in which a server that does not answer is given up within seconds."""
+    def promptly(self, seconds: float) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which a request is given up after about `seconds`."""
         return contextlib.nullcontext()
 
     def free_bytes(self) -> int | None:

@@ -86,7 +86,7 @@ class LocalFolder(Folder):
             return is_locked
         if lock_scope == locks.scope(self.location):
             return False
-        has_rebooted = host == socket.gethostname() and self.file_system() in _UNSHARED_DISKS
+        has_rebooted = host == socket.gethostname() and self._file_system() in _UNSHARED_DISKS
         return False if has_rebooted else None
 
     def free_bytes(self) -> int | None:
@@ -96,7 +96,20 @@ class LocalFolder(Folder):
                 return usage.free if usage.total else None  # ramfs and some FUSE mounts say 0.
         return None
 
-    def file_system(self) -> str | None:
+    def is_in_ram(self) -> bool:
+        """Tell whether files here take up host memory."""
+        return self._file_system() in ("tmpfs", "ramfs")
+
+    def close(self) -> None:
+        self.release()
+        for folder in sorted(self._made, reverse=True):
+            with contextlib.suppress(OSError):
+                folder.rmdir()
+
+    def _full(self, path: str) -> str:
+        return os.path.join(self.location, path)
+
+    def _file_system(self) -> str | None:
         """Return the kind of file system, such as 'ext4', where Linux tells it."""
         try:
             lines = Path("/proc/self/mounts").read_bytes().splitlines()
@@ -109,15 +122,6 @@ class LocalFolder(Folder):
             kinds[Path(os.fsdecode(mount))] = os.fsdecode(kind)
         path = Path(os.path.realpath(self._root))
         return next((kinds[mount] for mount in (path, *path.parents) if mount in kinds), None)
-
-    def close(self) -> None:
-        self.release()
-        for folder in sorted(self._made, reverse=True):
-            with contextlib.suppress(OSError):
-                folder.rmdir()
-
-    def _full(self, path: str) -> str:
-        return os.path.join(self.location, path)
 
     def _make_with_parents(self, scratch: str) -> None:
         # Another process removes the root as it closes, if it made the root and finds it empty.

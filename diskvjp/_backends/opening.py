@@ -61,7 +61,7 @@ def _open(uri: str, storage_options: dict[str, Any]) -> Backend:
         return MemoryBackend(redact(uri))
     folder = open_folder(uri, storage_options)
     if isinstance(folder, LocalFolder):
-        if folder.file_system() in ("tmpfs", "ramfs"):
+        if folder.is_in_ram():
             warnings.warn(
                 f"{folder.location} is in RAM, so a store there saves no host memory. Choose a "
                 "folder on a disk with store= or DISKVJP_STORE, or memory:// if RAM is meant.",

@@ -17,7 +17,7 @@ import numpy as np
 
 from .base import Bytes
 from .files import FileBackend
-from .folder import Folder
+from .folder import CLOSING_SECONDS, OPENING_SECONDS, Folder
 from .scratch import Owner, is_scratch_name
 
 _METADATA = "zarr.json"
@@ -43,7 +43,7 @@ class ZarrBackend(FileBackend):
     def __init__(self, folder: Folder) -> None:
         super().__init__(folder)
         # A place that holds nothing of the user's becomes a group, so that `zarr.open` opens it.
-        with contextlib.suppress(OSError), folder.promptly():
+        with contextlib.suppress(OSError), folder.promptly(OPENING_SECONDS):
             if all(is_scratch_name(entry.name) for entry in folder.entries("", _ANY_NAME)):
                 folder.write(_METADATA, _ROOT_GROUP)
 
@@ -93,7 +93,7 @@ class ZarrBackend(FileBackend):
 
     def _remove_all(self) -> None:
         super()._remove_all()
-        with self._folder.promptly():
+        with self._folder.promptly(CLOSING_SECONDS):
             remove_empty_root_group(self._folder)
 
 

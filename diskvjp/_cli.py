@@ -1,0 +1,194 @@
+"""The `diskvjp` command: look into a store, clean it, or measure it."""
+
+import argparse
+import contextlib
+import os
+import re
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ._backends import default_uri, normalize_uri, open_backend, redact
+from ._backends.credentials import describe
+from ._backends.folder import OPENING_SECONDS, Entry, Folder
+from ._backends.measure import measure
+from ._backends.opening import open_folder
+from ._backends.scratch import Owner, Scratch, find_scratches
+from ._backends.zarr import remove_empty_root_group
+from ._sizes import format_size, parse_size
+
+_UNIT_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_STATES = {True: "alive", False: "dead", None: "unknown"}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit status."""
+    args = _parser().parse_args(argv)
+    uri = ""
+    try:
+        uri = _choose_uri(args.uri)
+        if args.command == "bench":
+            _bench(uri, parse_size(args.size, "--size"))
+            return 0
+        with contextlib.closing(open_folder(uri, {})) as folder:
+            with folder.promptly(OPENING_SECONDS):
+                scratches = find_scratches(folder)
+            if args.command == "ls":
+                _ls(folder, scratches)
+            else:
+                _clean(folder, scratches, args.older_than, args.dry_run)
+    except Exception as error:  # It may be a driver's, whose traceback could show a credential.
+        message = describe(error, uri, {}).removeprefix("ValueError: ").removeprefix("StoreError: ")
+        place = "" if redact(uri) in message else f"{redact(uri)}: "
+        print(f"diskvjp: {place}{message}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _choose_uri(argument: str | None) -> str:
+    if argument is not None:
+        return normalize_uri(argument)
+    variable = os.environ.get("DISKVJP_STORE", "")
+    return normalize_uri(variable) if variable.strip() else default_uri()
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="diskvjp", description="Look after diskvjp's stores.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    ls = commands.add_parser("ls", help="list runs with their owners, sizes and ages")
+    clean = commands.add_parser("clean", help="remove what dead processes left")
+    bench = commands.add_parser("bench", help="measure bandwidth and latency")
+    for command in (ls, clean, bench):
+        command.add_argument(
+            "uri", nargs="?", metavar="URI", help="default: DISKVJP_STORE, else the default folder"
+        )
+    clean.add_argument("--dry-run", action="store_true", help="only say what would be removed")
+    clean.add_argument(
+        "--older-than",
+        type=_parse_age,
+        metavar="AGE",
+        help="remove what has not been written to for AGE, such as 90m, 12h or 7d, even if its "
+        "owner cannot be told to be dead, and nothing younger",
+    )
+    bench.add_argument("--size", default="256MiB", help="how much to write (default: %(default)s)")
+    return parser
+
+
+@dataclass(frozen=True)
+class _Survey:
+    """What a scratch folder holds."""
+
+    owner: Owner | None
+    is_alive: bool | None
+    runs: dict[str, list[Entry]]
+    files: list[Entry]
+
+
+def _survey(scratch: Scratch) -> _Survey | None:
+    """Look into a scratch folder, or return `None` if it is another user's."""
+    try:
+        runs = scratch.runs()
+        files = scratch.marks() + [file for run in runs.values() for file in run]
+        return _Survey(*scratch.owner(), runs, files)
+    except PermissionError:
+        return None
+
+
+def _ls(folder: Folder, scratches: list[Scratch]) -> None:
+    if not scratches:
+        print(f"diskvjp has nothing in {folder.location}.")
+        return
+    rows = [["FOLDER / RUN", "OWNER", "STATE", "FILES", "SIZE", "AGE"]]
+    for scratch in scratches:
+        survey = _survey(scratch)
+        if survey is None:
+            rows.append([scratch.name, "another user", _STATES[None], "?", "?", "?"])
+            continue
+        owner = f"{survey.owner.host}:{survey.owner.pid}" if survey.owner else "?"
+        rows.append([scratch.name, owner, _STATES[survey.is_alive], *_totals(survey.files)])
+        rows += [[f"  {run}", "", "", *_totals(files)] for run, files in survey.runs.items()]
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    for row in rows:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip())
+
+
+def _clean(
+    folder: Folder, scratches: list[Scratch], older_than_seconds: float | None, dry_run: bool
+) -> None:
+    freed_bytes = 0
+    for scratch in scratches:
+        survey = _survey(scratch)
+        reason = _reason_to_keep(survey, older_than_seconds) if survey else "it is another user's"
+        if reason or not survey:
+            print(f"Kept {scratch.name}: {reason}.")
+            continue
+        if not dry_run:
+            scratch.remove_runs()
+            scratch.remove()
+        size_bytes = sum(file.size_bytes for file in survey.files)
+        freed_bytes += size_bytes
+        verb = "Would remove" if dry_run else "Removed"
+        print(f"{verb} {scratch.name} ({format_size(size_bytes)}).")
+    if not dry_run:
+        remove_empty_root_group(folder)
+    print(
+        f"{'Would free' if dry_run else 'Freed'} {format_size(freed_bytes)} in {folder.location}."
+    )
+
+
+def _reason_to_keep(survey: _Survey, older_than_seconds: float | None) -> str | None:
+    if survey.is_alive:
+        return "its owner is alive"
+    if older_than_seconds is None:
+        is_dead = survey.is_alive is False
+        return None if is_dead else "its owner may be alive, so only --older-than removes it"
+    age_seconds = _age_seconds(survey.files)
+    if age_seconds is None:
+        return "its age is unknown" if survey.files and older_than_seconds else None
+    is_old = age_seconds >= older_than_seconds
+    return None if is_old else f"it was written to {_format_age(age_seconds)} ago"
+
+
+def _bench(uri: str, total_bytes: int) -> None:
+    with contextlib.closing(open_backend(uri)) as backend:
+        speed = measure(backend, total_bytes)
+    cache = {
+        True: "bypassed: the files were flushed to the disk, and read from it",
+        False: "not bypassed, so the figures may be those of RAM",
+        None: "none on this host, though a server may have its own",
+    }[speed.bypassed_page_cache]
+    slower = min(speed.write_bytes_per_second, speed.read_bytes_per_second)
+    print(f"write       {format_size(speed.write_bytes_per_second)}/s")
+    print(f"read        {format_size(speed.read_bytes_per_second)}/s")
+    print(f"latency     {speed.latency_seconds * 1e3:.3g} ms")
+    print(f"page cache  {cache}")
+    print("\nTo give these figures to the planner:")
+    print(
+        f"diskvjp.open_store({redact(uri)!r}, bytes_per_second={slower:.3g}, "
+        f"latency_seconds={speed.latency_seconds:.3g})"
+    )
+
+
+def _totals(files: list[Entry]) -> list[str]:
+    age_seconds = _age_seconds(files)
+    age = "?" if age_seconds is None else _format_age(age_seconds)
+    return [str(len(files)), format_size(sum(file.size_bytes for file in files)), age]
+
+
+def _age_seconds(files: list[Entry]) -> float | None:
+    """Return the time since the last write, if it is known."""
+    newest = max((file.modified for file in files), default=0)
+    return max(0, time.time() - newest) if newest else None
+
+
+def _parse_age(text: str) -> float:
+    match = re.fullmatch(r"([0-9]+\.?[0-9]*) *([dhms])|0", text.strip().lower())
+    if not match:
+        raise argparse.ArgumentTypeError(f"{text!r} is not an age such as 30s, 90m, 12h or 7d")
+    return float(match[1]) * _UNIT_SECONDS[match[2]] if match[1] else 0
+
+
+def _format_age(age_seconds: float) -> str:
+    unit = next((unit for unit, size in _UNIT_SECONDS.items() if age_seconds >= 2 * size), "s")
+    return f"{age_seconds // _UNIT_SECONDS[unit]:.0f}{unit}"
