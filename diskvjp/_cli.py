@@ -96,18 +96,20 @@ def _survey(scratch: Scratch) -> _Survey | None:
 
 
 def _ls(folder: Folder, scratches: list[Scratch]) -> None:
-    if not scratches:
-        print(f"diskvjp has nothing in {folder.location}.")
-        return
     rows = [["FOLDER / RUN", "OWNER", "STATE", "FILES", "SIZE", "AGE"]]
     for scratch in scratches:
         survey = _survey(scratch)
         if survey is None:
             rows.append([scratch.name, "another user", _STATES[None], "?", "?", "?"])
             continue
+        if not survey.files:  # Some object stores go on listing a prefix that has been emptied.
+            continue
         owner = f"{survey.owner.host}:{survey.owner.pid}" if survey.owner else "?"
         rows.append([scratch.name, owner, _STATES[survey.is_alive], *_totals(survey.files)])
         rows += [[f"  {run}", "", "", *_totals(files)] for run, files in survey.runs.items()]
+    if len(rows) == 1:
+        print(f"diskvjp has nothing in {folder.location}.")
+        return
     widths = [max(map(len, column)) for column in zip(*rows)]
     for row in rows:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip())
@@ -131,7 +133,8 @@ def _clean(
         verb = "Would remove" if dry_run else "Removed"
         print(f"{verb} {scratch.name} ({format_size(size_bytes)}).")
     if not dry_run:
-        remove_empty_root_group(folder)
+        with contextlib.suppress(PermissionError):
+            remove_empty_root_group(folder)
     print(
         f"{'Would free' if dry_run else 'Freed'} {format_size(freed_bytes)} in {folder.location}."
     )

@@ -53,7 +53,10 @@ def _split_user(rest: str) -> tuple[str, str]:
 def _secrets_in_uri(uri: str) -> Iterator[str]:
     if match := _URL.fullmatch(uri):
         user, rest = _split_user(match["rest"])
-        for secret in [user.split(":", 1)[-1], *re.findall(r"[?&]\w+=([^&]{8,})", rest)]:
+        name, _, password = user.partition(":")
+        # A name or a value in the query may be a token, but a short one would garble the message.
+        tokens = [name, *re.findall(r"[?&][\w-]+=([^&]*)", rest)]
+        for secret in [password, *(token for token in tokens if len(token) >= 6)]:
             yield from (secret, unquote(secret))
 
 

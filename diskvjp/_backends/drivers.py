@@ -137,6 +137,7 @@ class _S3Driver(_AsyncDriver):
         # `asynchronous` keeps s3fs from hanging up in an exit handler that may precede the store's.
         super().__init__(kind, options | {"config_kwargs": config, "asynchronous": True})
         self._fs.retries = 1
+        self._fs.max_concurrency = 1  # Or each read first asks for the size.
         self._client: Any = None
 
     def close(self) -> None:
@@ -150,9 +151,7 @@ class _S3Driver(_AsyncDriver):
             self._client = await self._fs.set_session()
             # "Expect: 100-continue" adds a round trip to every write.
             self._client.meta.events.unregister("before-call.s3", add_expect_header)
-        if method == "cat_file":
-            kwargs["max_concurrency"] = 1  # Or it first asks for the size.
-        elif method == "pipe_file":
+        if method == "pipe_file":
             kwargs["chunksize"] = 2**30  # An upload in parts leaves hidden parts if it is killed.
         return await super()._call(method, *args, **kwargs)
 

@@ -54,7 +54,7 @@ class Folder(ABC):
 
     @abstractmethod
     def entries(self, path: str, pattern: re.Pattern[str]) -> list[Entry]:
-        """List what matches in a folder, which need not exist. Links are never folders."""
+        """List what matches in a folder, which need not exist. Links are left out."""
 
     @abstractmethod
     def make_folder(self, path: str) -> None:

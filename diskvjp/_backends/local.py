@@ -49,7 +49,8 @@ class LocalFolder(Folder):
                 with contextlib.suppress(FileNotFoundError):
                     info = os.lstat(os.path.join(self._full(path), name))
                     is_folder = stat.S_ISDIR(info.st_mode)
-                    entries.append(Entry(name, is_folder, info.st_size, info.st_mtime))
+                    if is_folder or stat.S_ISREG(info.st_mode):
+                        entries.append(Entry(name, is_folder, info.st_size, info.st_mtime))
         return entries
 
     def make_folder(self, path: str) -> None:
@@ -84,6 +85,8 @@ class LocalFolder(Folder):
         is_locked = locks.is_locked(self._full(path))
         if is_locked is not False:
             return is_locked
+        if os.stat(self._full(path)).st_uid != os.geteuid():
+            return None  # What another user left is theirs to remove.
         if lock_scope == locks.scope(self.location):
             return False
         has_rebooted = host == socket.gethostname() and self._file_system() in _UNSHARED_DISKS

@@ -66,8 +66,10 @@ class RemoteFolder(Folder):
         entries = []
         for info in listing:
             parent, _, name = info["name"].rstrip("/").rpartition("/")
-            if parent.strip("/") == self._full(path).strip("/") and pattern.fullmatch(name):
-                is_folder = info["type"] == "directory" and not info.get("islink")
+            is_inside = parent.strip("/") == self._full(path).strip("/")
+            is_link = info["type"] == "link" or info.get("islink")
+            if is_inside and not is_link and pattern.fullmatch(name):
+                is_folder = info["type"] == "directory"
                 entries.append(Entry(name, is_folder, info.get("size") or 0, _modified(info)))
         return entries
 

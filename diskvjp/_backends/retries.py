@@ -49,7 +49,7 @@ def is_passing(error: BaseException) -> bool:
     """Tell whether the same request could succeed in a moment. An unknown fault could."""
     if isinstance(error, ConnectionError | TimeoutError):
         return True
-    if status := _http_status(error) or _http_status(error.__cause__):
+    if status := _http_status(error):
         return status >= 500 or status in (408, 429)
     return not (
         isinstance(error, _LASTING_ERRORS)
@@ -58,9 +58,9 @@ def is_passing(error: BaseException) -> bool:
     )
 
 
-def _http_status(error: BaseException | None) -> int | None:
-    """Return the failing status in an error of botocore, Azure, gcsfs or aiohttp."""
-    found = [getattr(error, name, None) for name in ("status_code", "code", "status")]
-    if isinstance(response := getattr(error, "response", None), dict):
+def _http_status(error: BaseException) -> int | None:
+    """Return the failing status in an error of Azure or gcsfs, or in botocore's beneath s3fs's."""
+    found = [getattr(error, "status_code", None), getattr(error, "code", None)]
+    if isinstance(response := getattr(error.__cause__, "response", None), dict):
         found.append(response.get("ResponseMetadata", {}).get("HTTPStatusCode"))
     return next((code for code in found if isinstance(code, int) and 400 <= code < 600), None)

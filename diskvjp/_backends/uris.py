@@ -74,8 +74,7 @@ def normalize_uri(uri: str | os.PathLike[str]) -> str:
     else:
         _reject_broken_url(text)
         clean = _clean_path("", text)
-    if re.search(r"[\x00-\x1f]", clean):
-        raise ValueError("The store's URI holds a control character. Look for a stray backslash.")
+    _reject_control_characters(clean)
     # The slash guards a final blank from being stripped next time.
     return clean + "/" if clean[-1].isspace() else clean
 
@@ -109,6 +108,7 @@ def _clean_url(scheme: str, rest: str) -> str:
 def _clean_path(scheme: str, path: str) -> str:
     if not path:
         raise ValueError("The store's path is empty. Name a folder.")
+    _reject_control_characters(path)
     if os.name == "nt":
         path = re.sub(r"^/(?=[A-Za-z]:)", "", path)
     path = re.sub("^//", "/", os.path.abspath(os.path.expanduser(path)))
@@ -155,6 +155,11 @@ def _reject_broken_url(text: str) -> None:
             "The store's URI is malformed. Write a URL as scheme://host/path, such as "
             "sftp://user@host/scratch, or begin a local path with './'."
         )
+
+
+def _reject_control_characters(text: str) -> None:
+    if re.search(r"[\x00-\x1f]", text):
+        raise ValueError("The store's URI holds a control character. Look for a stray backslash.")
 
 
 def _missing_slashes(scheme: str) -> ValueError:

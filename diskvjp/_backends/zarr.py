@@ -18,7 +18,7 @@ import numpy as np
 from .base import Bytes
 from .files import FileBackend
 from .folder import CLOSING_SECONDS, OPENING_SECONDS, Folder
-from .scratch import Owner, is_scratch_name
+from .scratch import Owner, Scratch, is_scratch_name
 
 _METADATA = "zarr.json"
 _ROWS = 2**32  # A run's length is not known in advance, and rows that are not written cost nothing.
@@ -99,8 +99,13 @@ class ZarrBackend(FileBackend):
 
 def remove_empty_root_group(folder: Folder) -> None:
     """Remove the group that a backend made at a place, once nothing else is there."""
-    found = [(entry.name, entry.size_bytes) for entry in folder.entries("", _ANY_NAME)]
-    if found == [(_METADATA, len(_ROOT_GROUP))]:
+    entries = folder.entries("", _ANY_NAME)
+    scratches = [Scratch(folder, entry.name) for entry in entries if is_scratch_name(entry.name)]
+    others = [
+        (entry.name, entry.size_bytes) for entry in entries if not is_scratch_name(entry.name)
+    ]
+    # SeaweedFS goes on listing a prefix for a while after its last object has gone.
+    if others == [(_METADATA, len(_ROOT_GROUP))] and not any(map(Scratch.marks, scratches)):
         text = np.empty(len(_ROOT_GROUP), np.uint8)
         folder.read(_METADATA, text)
         if text.tobytes() == _ROOT_GROUP:
