@@ -1,7 +1,39 @@
 """Differentiate JAX loops too long for memory by keeping their residuals in a store."""
 
+from ._backends import Backend, register_backend
+from ._bridge.choice import use_store
 from ._errors import StoreError, StoreWarning
+from ._loops.api import (
+    fori_loop_with_disk_residuals,
+    plan,
+    scan_with_disk_residuals,
+    while_loop_with_disk_residuals,
+)
+from ._loops.checkpoint import checkpoint
+from ._offload import offload
+from ._planner import Plan
+from ._saving.api import Handle, load, save
+from ._store import Stats, Store, open_store
 
 __version__ = "0.1.0"
 
-__all__ = ["StoreError", "StoreWarning"]
+__all__ = [
+    "Backend",
+    "Handle",
+    "Plan",
+    "Stats",
+    "Store",
+    "StoreError",
+    "StoreWarning",
+    "checkpoint",
+    "fori_loop_with_disk_residuals",
+    "load",
+    "offload",
+    "open_store",
+    "plan",
+    "register_backend",
+    "save",
+    "scan_with_disk_residuals",
+    "use_store",
+    "while_loop_with_disk_residuals",
+]

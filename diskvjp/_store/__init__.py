@@ -1,0 +1,27 @@
+"""The store: runs of checksummed records, written behind the computation and read ahead of it.
+
+This layer knows NumPy and backends, and nothing of JAX.
+"""
+
+from .layout import LOSSLESS, Layout, Leaf
+from .reader import Reader
+from .records import Run, Stats
+from .runs import Runs, warn
+from .store import Contents, Store, find_contents, open_store
+from .traffic import records_in_flight
+
+__all__ = [
+    "LOSSLESS",
+    "Contents",
+    "Layout",
+    "Leaf",
+    "Reader",
+    "Run",
+    "Runs",
+    "Stats",
+    "Store",
+    "find_contents",
+    "open_store",
+    "records_in_flight",
+    "warn",
+]

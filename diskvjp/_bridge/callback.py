@@ -1,0 +1,83 @@
+"""The one primitive that calls the host, and one that corrects a value's type for free.
+
+Unlike `io_callback`, the call declares no effect, so that it may stand wherever a loop may; only
+data dependence orders it. XLA still sees a side effect, and neither merges nor repeats it. It
+lowers to `io_callback`'s own custom call, but skips the copy of each argument into a `jax.Array`,
+which takes 15 times as long as the rest of a small call, and can deadlock a busy thread pool.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import io_callback
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from .._store import warn
+from .._tracing import compat
+from .._tracing.trees import Tree
+
+HostFunction = Callable[..., Sequence[Any]]
+
+
+def call_host(function: HostFunction, result_types: Sequence[Any], *args: Any) -> list[jax.Array]:
+    """Call `function` at run time. Its NumPy arguments are valid only until it returns."""
+    results = tuple(jax.core.ShapedArray(aval.shape, aval.dtype) for aval in result_types)
+    return _callback_p.bind(*args, function=function, results=results)
+
+
+def retype(tree: Tree, types: Tree) -> Tree:
+    """Declare the axes of a `shard_map` along which values vary. Shapes and dtypes stay."""
+
+    def one(value: Any, aval: Any) -> Any:
+        same = jax.typeof(value).mat == aval.mat
+        return value if same else _retype_p.bind(value, mat=aval.mat)
+
+    return jax.tree.map(one, tree, types)
+
+
+def as_uniform(tree: Tree) -> Tree:
+    """Declare values equal on all shards, for counters that only steer a shard's own loops."""
+    return retype(tree, jax.tree.map(lambda _: jax.core.ShapedArray((), np.int32), tree))
+
+
+def _lower(
+    ctx: mlir.LoweringRuleContext, *operands: Any, function: HostFunction, results: Any
+) -> Sequence[Any]:
+    def callback(*args: Any) -> tuple[Any, ...]:
+        return tuple(function(*map(np.asarray, args)))
+
+    if "cpu" not in (jax.config.jax_platforms or "cpu").split(","):
+        raise RuntimeError(
+            "diskvjp moves records through host callbacks, which need JAX's CPU backend, but "
+            f"JAX_PLATFORMS is {jax.config.jax_platforms!r}. Add it, as in "
+            f"JAX_PLATFORMS={jax.config.jax_platforms},cpu."
+        )
+    if not compat.spans_devices(ctx):
+        return compat.emit_callback(ctx, callback, operands)
+    warn(
+        "This computation runs on several devices, but the types of its arrays name no mesh, so "
+        "each record is gathered on one device. Call it under jax.set_mesh, or pass it arrays "
+        "that were placed with a NamedSharding."
+    )
+    shapes = tuple(jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in results)
+    return mlir.lower_fun(functools.partial(io_callback, callback, shapes))(ctx, *operands)
+
+
+def _run_eagerly(*args: Any, **params: Any) -> Any:
+    with jax.disable_jit(False):
+        return jax.jit(functools.partial(_callback_p.bind, **params))(*args)
+
+
+_callback_p = Primitive("diskvjp_callback")
+_callback_p.multiple_results = True
+_callback_p.def_impl(_run_eagerly)
+_callback_p.def_abstract_eval(lambda *_, function, results: results)
+mlir.register_lowering(_callback_p, _lower, cacheable=False)
+
+_retype_p = Primitive("diskvjp_retype")
+_retype_p.def_abstract_eval(lambda aval, mat: aval.update(manual_axis_type=mat))
+mlir.register_lowering(_retype_p, lambda _ctx, operand, mat: [operand])

@@ -1,0 +1,85 @@
+"""Which store a call uses: its argument, else `use_store`, else `DISKVJP_STORE`, else a default."""
+
+import contextlib
+import dataclasses
+import os
+import threading
+from collections.abc import Iterator
+
+import jax
+
+from .._backends import default_uri, normalize_uri, redact
+from .._store import Contents, Store, open_store
+
+StoreLike = Store | str | os.PathLike[str]
+
+# Part of jit's cache key, so a jitted function follows the store in force when it is called.
+_in_force = jax.make_user_context(None)
+
+# The stores that were named by a URI. They stay open until exit, as pullbacks may outlive any block.
+_shared: dict[str, Store] = {}
+_lock = threading.Lock()
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """A store, a URI that is opened on first use, or `None` for the environment's at that time."""
+
+    target: Store | str | None
+
+    def store(self) -> Store:
+        if isinstance(self.target, Store):
+            return self.target
+        uri = self.target or _uri_of_environment()
+        with _lock:
+            if uri not in _shared or _shared[uri]._closed:
+                _shared[uri] = open_store(uri)
+            return _shared[uri]
+
+    def contents(self) -> Contents:
+        return self.store()._contents()
+
+    def __repr__(self) -> str:
+        return redact(self.target) if isinstance(self.target, str) else repr(self.target)
+
+
+def choose_store(store: StoreLike | None) -> Choice:
+    """Settle the choice, without opening anything."""
+    if store is None:
+        return _in_force.value or Choice(None)
+    return Choice(store if isinstance(store, Store) else normalize_uri(store))
+
+
+@contextlib.contextmanager
+def use_store(store: StoreLike) -> Iterator[Store]:
+    """Send records to `store` wherever a call in this block, on this thread, names no store.
+
+    A jitted function follows the store in force when it is called, and compiles once for each. The
+    block yields the store and leaves it open, since results and pullbacks may outlive the block.
+
+    Args:
+        store: A URI, a path or an open store.
+    """
+    choice = choose_store(store)
+    opened = choice.store()
+    with _in_force(choice):
+        yield opened
+
+
+def _uri_of_environment() -> str:
+    text = os.environ.get("DISKVJP_STORE", "")
+    if not text.strip(" \t\r\n'\""):
+        return default_uri()
+    try:
+        return normalize_uri(text)
+    except ValueError as error:
+        raise ValueError(f"DISKVJP_STORE does not name a store. {error}") from None
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)

@@ -1,0 +1,147 @@
+"""Runs host calls once on each device, with that device's share of a record.
+
+Inside `shard_map`, that is what a call does anyway. Under a sharded `jit`, the call is wrapped in a
+`shard_map` of its own. Each device then has its own tickets and flags, although their types say
+that they are replicated; the host checks the shard of each ticket, so a mix-up is a miss.
+
+Devices that run collectives together must take the same path, or some would wait forever. So their
+flags are combined, and a call that fails on one of them raises on all.
+"""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import P, lax
+from jax.sharding import AbstractMesh
+
+from .._errors import StoreError
+from .._tracing.staged import stage
+from .._tracing.trees import zeros
+from .callback import HostFunction, as_uniform, call_host
+
+WORD = jax.ShapeDtypeStruct((), np.uint32)
+
+_error_numbers = itertools.count(1)
+_errors: dict[int, Exception] = {}
+
+
+@dataclasses.dataclass(frozen=True)
+class Shards:
+    """The devices that a computation runs on.
+
+    Attributes:
+        mesh: Their mesh, which is empty for a single device.
+        coupled: The axes of the mesh along which devices must act together.
+    """
+
+    mesh: AbstractMesh
+    coupled: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, types: Any, collective_axes: Iterable[Any] = ()) -> "Shards":
+        meshes = [jax.sharding.get_abstract_mesh()]
+        meshes += [aval.sharding.mesh for aval in jax.tree.leaves(types)]
+        mesh = next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+        alone = set(mesh.manual_axes) - set(collective_axes)
+        coupled = (name for name, size in mesh.shape.items() if name not in alone and size > 1)
+        return cls(mesh, tuple(coupled))
+
+    def spec(self, aval: Any, first_axis: int = 0) -> P:
+        """Return how a leaf is divided among the devices.
+
+        A type does not show what automatic sharding will choose, so those axes of the mesh go to
+        the first axes of the leaf that they divide. If XLA chose others, it exchanges pieces.
+        """
+        entries = [*aval.sharding.spec, *[None] * aval.ndim][: aval.ndim]
+        names = [list(e) if isinstance(e, tuple) else [e] * (e is not None) for e in entries]
+        for name in self.mesh.auto_axes:
+            for axis in sorted(range(first_axis, aval.ndim), key=lambda axis: bool(names[axis])):
+                if aval.shape[axis] % self._devices([*names[axis], name]) == 0:
+                    names[axis].append(name)
+                    break
+        return P(*(tuple(some) or None for some in names))
+
+    def share(self, aval: Any, first_axis: int = 0) -> jax.ShapeDtypeStruct:
+        """Return the shape and dtype of one device's part of a leaf."""
+        names = [e if isinstance(e, tuple) else (e,) for e in self.spec(aval, first_axis)]
+        shape = [size // self._devices(some) for size, some in zip(aval.shape, names)]
+        return jax.ShapeDtypeStruct(shape, aval.dtype)
+
+    def varying(self, aval: Any) -> Any:
+        """Return the type of a value that differs between the shards of a `shard_map`."""
+        axes = self.mesh.manual_axes
+        return stage(lambda: lax.pcast(zeros(aval), axes, to="varying")).out_types if axes else aval
+
+    def on_each(self, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Any:
+        """Return `function` such that it runs on each device's share of its arguments."""
+        free = set(self.mesh.axis_names) - set(self.mesh.manual_axes)
+        if not free:
+            return lambda *args: function(*as_uniform(args))
+
+        def mapped(*args: Any) -> Any:
+            if self.mesh.explicit_axes:
+                place = lambda spec, tree: jax.reshard(tree, self._explicit(spec))
+                args = jax.tree.map(place, in_specs, args)
+            return jax.shard_map(
+                function,
+                mesh=self.mesh,
+                in_specs=in_specs,
+                out_specs=out_specs,
+                axis_names=free,
+                check_vma=False,
+            )(*as_uniform(args))
+
+        return mapped
+
+    # What follows is for use within `on_each`.
+
+    def index(self) -> jax.Array:
+        if self.mesh.size <= 1:
+            return jnp.uint32(0)
+        return as_uniform(lax.axis_index(self.mesh.axis_names)).astype(np.uint32)
+
+    def everywhere(self, flag: jax.Array) -> jax.Array:
+        """Return whether a flag is set on all coupled devices."""
+        if not self.coupled:
+            return flag
+        word = lax.pcast(flag.astype(np.uint32), self.coupled, to="varying")
+        return as_uniform(lax.pmin(word, self.coupled)) > 0
+
+    def call(self, function: HostFunction, result_types: Sequence[Any], *args: Any) -> list[Any]:
+        """Call the host. If that raises on one of the coupled devices, it raises on all."""
+        if not self.coupled:
+            return call_host(function, result_types, *args)
+
+        def caught(*args: Any) -> Sequence[Any]:
+            try:
+                return np.uint32(0), *function(*args)
+            except Exception as error:
+                number = next(_error_numbers)
+                _errors[number] = error
+                return np.uint32(number), *(np.zeros(t.shape, t.dtype) for t in result_types)
+
+        error, first, *rest = call_host(caught, [WORD, *result_types], *args)
+        fine = self.everywhere(error == 0)
+        return [*call_host(_raise_unless, result_types[:1], fine, error, first), *rest]
+
+    def _devices(self, names: Iterable[Any]) -> int:
+        return math.prod(self.mesh.shape[name] for name in names if name is not None)
+
+    def _explicit(self, spec: P) -> jax.NamedSharding:
+        groups = [e if isinstance(e, tuple) else (e,) for e in spec]
+        kept = [tuple(n for n in some if n in self.mesh.explicit_axes) or None for some in groups]
+        return jax.NamedSharding(self.mesh, P(*kept))
+
+
+def _raise_unless(fine: np.ndarray, error: np.ndarray, value: np.ndarray) -> Sequence[Any]:
+    if error:
+        raise _errors.pop(int(error))
+    if not fine:
+        raise StoreError("The store of another shard failed. Its process reports the cause.")
+    return (value.copy(),)

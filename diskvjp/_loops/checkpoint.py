@@ -1,0 +1,80 @@
+"""`checkpoint`: one function as a scan of one step."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+from jax.lax import scan
+
+from .._bridge.choice import StoreLike
+from .._tracing.arguments import Static
+from .._tracing.trees import Tree, types_of, zeros
+from .convert import run_on_disk
+from .options import check_options
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def checkpoint(
+    fun: F | None = None,
+    *,
+    store: StoreLike | None = None,
+    strategy: str = "auto",
+    compression: str | None = None,
+    static_argnums: int | Sequence[int] = (),
+) -> F:
+    """Like `jax.checkpoint`, but what the backward pass needs goes to a store. Also a decorator.
+
+    As with `jax.checkpoint`, only the arguments stay in memory between the two passes; here they
+    serve to replay a lost record. It composes with the same transformations as the loops.
+
+    Args:
+        fun: A function of pytrees of arrays.
+        store: As for `scan_with_disk_residuals`.
+        strategy: `"residuals"`, which `"auto"` means here, writes the function's residuals and
+            recomputes nothing. `"carries"` writes its arguments and recomputes it.
+        compression: As for `scan_with_disk_residuals`.
+        static_argnums: The positional arguments that are not traced.
+    """
+    if fun is None:
+        settings: Any = {"store": store, "strategy": strategy, "compression": compression}
+        return cast(F, functools.partial(checkpoint, static_argnums=static_argnums, **settings))
+    strategy = "residuals" if strategy == "auto" else strategy
+    check_options(store, strategy, compression=compression)
+    numbers = (static_argnums,) if isinstance(static_argnums, int) else tuple(static_argnums)
+
+    # The same body for the same static arguments, which `lax.scan` then traces only once.
+    @functools.lru_cache(maxsize=32)
+    def body_for(static: Static) -> Callable[[Tree, Tree], Tree]:
+        def body(carry: Tree, x: Tree) -> Tree:
+            args, kwargs = carry or x
+            fixed = dict(static.value)
+            args = [fixed.get(at, arg) for at, arg in enumerate(args)]
+            return zeros(types_of(carry)), fun(*args, **kwargs)
+
+        return body
+
+    @functools.wraps(fun)
+    def checkpointed(*args: Any, **kwargs: Any) -> Any:
+        if not all(-len(args) <= number < len(args) for number in numbers):
+            raise ValueError(
+                f"static_argnums is {numbers}, but there are {len(args)} positional arguments."
+            )
+        fixed = {number % len(args): args[number] for number in numbers}
+        traced = [None if at in fixed else arg for at, arg in enumerate(args)], kwargs
+        body = body_for(Static(tuple(fixed.items())))
+
+        def one_step() -> Tree:
+            if strategy == "carries":
+                _, results = scan(body, traced, None, 1)
+            else:
+                _, results = scan(
+                    body, None, jax.tree.map(lambda x: jnp.asarray(x)[None], traced), 1
+                )
+            return jax.tree.map(lambda result: result[0], results)
+
+        return run_on_disk(one_step, check_options(store, strategy, compression=compression))
+
+    return cast(F, checkpointed)

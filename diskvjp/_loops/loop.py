@@ -1,0 +1,218 @@
+"""A loop as plain data, and the loops that forward mode and `vmap` make of it."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.lax import scan, select, while_loop
+
+from .._tracing.staged import Axis, Staged, leading_axes, memoized, stage
+from .._tracing.trees import (
+    Mask,
+    Tree,
+    drop,
+    fill,
+    keep,
+    mask_of,
+    or_zeros,
+    pair,
+    stacked_types,
+    tangent_types,
+    unpair,
+)
+from .options import Options
+
+T = TypeVar("T")
+
+
+class Inputs(NamedTuple):
+    """The arguments of a loop, or of one step, where `xs` are one step's slices."""
+
+    consts: Tree
+    carry: Tree
+    xs: Tree
+
+
+class Outputs(NamedTuple):
+    carry: Tree
+    ys: Tree
+
+
+class Lifted(NamedTuple, Generic[T]):
+    """A step or loop under a transformation, and the inputs and outputs which that touches."""
+
+    value: T
+    inputs: Mask
+    outputs: Mask
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Loop:
+    """A scan, which has a `length`, or a while loop, which has a `cond`.
+
+    Attributes:
+        step: From `Inputs` to `Outputs`, or to `Taped` for the forward half of an `Adjoint`.
+        cond: From `Inputs`, with no `xs`, to whether the loop goes on: in each lane, if `masked`.
+        masked: Lanes stop at different steps, so the step takes `(alive, xs)` as its `xs`.
+    """
+
+    step: Staged
+    cond: Staged | None
+    length: int | None
+    reverse: bool
+    unroll: int
+    options: Options
+    masked: bool = False
+
+    @property
+    def types(self) -> Inputs:
+        """The types of one step's arguments."""
+        return self.step.in_types[0]
+
+    @property
+    def effects(self) -> frozenset[Any]:
+        return frozenset(
+            [*self.step.jaxpr.effects, *(self.cond.jaxpr.effects if self.cond else ())]
+        )
+
+    def stack(self, types: Tree) -> Tree:
+        return stacked_types(types, self.length or 0)
+
+    def goes_on(self, consts: Tree, carry: Tree) -> jax.Array:
+        assert self.cond is not None
+        return self.cond(Inputs(consts, carry, ()))
+
+    def with_step(self, step: Staged, own: Callable[[Inputs], Inputs]) -> "Loop":
+        """Return a loop of as many steps, with `own` to find this loop's inputs among its."""
+        cond = None
+        if self.cond is not None:
+            types = step.in_types[0]
+            goes_on = lambda args: self.goes_on(*own(args._replace(xs=types.xs))[:2])
+            cond = stage(goes_on, types._replace(xs=()))
+        return dataclasses.replace(self, step=step, cond=cond)
+
+    def run(self, args: Inputs) -> Outputs:
+        """Run it as a plain `lax` loop."""
+        step = lambda carry, x: tuple(self.step(Inputs(args.consts, carry, x)))
+        if self.cond is None:
+            return Outputs(*scan(step, args.carry, args.xs, self.length, self.reverse, self.unroll))
+        goes_on = lambda carry: self.goes_on(args.consts, carry)
+        carry = while_loop(goes_on, lambda carry: step(carry, args.xs)[0], args.carry)
+        return Outputs(carry, self.step.out_types.ys)
+
+
+def spread(reach: Callable[[Inputs], Any], marked: Inputs) -> tuple[Inputs, Any]:
+    """Mark the carry's leaves that marked inputs reach in any number of steps."""
+    while True:
+        reached = reach(marked)
+        carry = fill(marked.carry, reached.carry)
+        if carry == marked.carry:
+            return marked, reached._replace(carry=carry)
+        marked = marked._replace(carry=carry)
+
+
+def perturbed(step: Staged, moving: Inputs) -> tuple[Inputs, Any]:
+    """Return the inputs and outputs of a step that have tangents, if the loop's `moving` do."""
+    return spread(lambda marked: mask_of(step.jvp((marked,)).out_types[1]), moving)
+
+
+@memoized
+def dual_step(step: Staged, moving: Inputs) -> Lifted[Staged]:
+    """Return the step on pairs of values and tangents."""
+    moving, moved = perturbed(step, moving)
+    types = step.in_types[0]
+    tangent_type = tangent_types(keep(types, moving))
+
+    def dual(both: Inputs) -> Any:
+        args, tangents = unpair(both)
+        outputs, tangents = step.jvp((moving,))((args,), (tangents,))
+        return pair(outputs, tangents._replace(carry=or_zeros(tangents.carry, tangent_type.carry)))
+
+    return Lifted(stage(dual, pair(types, tangent_type)), moving, moved)
+
+
+@memoized
+def dual_loop(loop: Loop, moving: Inputs) -> Lifted[Loop]:
+    step = dual_step(loop.step, moving)
+    return Lifted(loop.with_step(step.value, lambda both: unpair(both)[0]), *step[1:])
+
+
+@memoized
+def batched_step(step: Staged, axis: Axis, batched: Inputs) -> Lifted[Staged]:
+    batched, outputs = spread(lambda marked: step.vmap(axis, (marked,)).outputs, batched)
+    mapped = step.vmap(axis, (batched,))
+    # A batched leaf of the carry may be overwritten with a value that is the same in all lanes.
+    uniform = drop(batched.carry, mapped.outputs.carry)
+    axes = leading_axes(mapped.outputs.carry), leading_axes(outputs.carry)
+
+    def widened(args: Inputs) -> Any:
+        results = mapped.function(args)
+        carry = axis.vmap(lambda carry: carry, (axes[0],), axes[1])(results.carry)
+        return results._replace(carry=carry)
+
+    function = mapped.function
+    if jax.tree.leaves(uniform):
+        function = stage(widened, *function.in_types)
+    return Lifted(function, batched, outputs)
+
+
+@memoized
+def masked_step(step: Staged) -> Staged:
+    """Return a step that leaves the carry alone unless `alive`. Selecting keeps any NaN out."""
+
+    def masked(args: Inputs) -> Any:
+        alive, xs = args.xs
+        results = step(args._replace(xs=xs))
+        choose = lambda new, old: select(jnp.broadcast_to(alive, new.shape), new, old)
+        return results._replace(carry=jax.tree.map(choose, results.carry, args.carry))
+
+    types = step.in_types[0]
+    return stage(masked, types._replace(xs=(jax.core.ShapedArray((), np.bool_), types.xs)))
+
+
+def diverges(loop: Loop, axis: Axis, batched: Inputs) -> bool:
+    """Return whether the lanes of a `vmap` may stop at different steps."""
+    if loop.cond is None:
+        return False
+    batched = batched._replace(xs=(None, batched.xs)) if loop.masked else batched
+    batched = batched_step(loop.step, axis, batched).inputs
+    return bool(loop.cond.vmap(axis, (batched._replace(xs=()),)).outputs)
+
+
+def batched_lane_step(
+    step: Staged, was_masked: bool, axis: Axis, batched: Inputs, diverging: bool
+) -> Lifted[Staged]:
+    """Batch a step of a loop whose lanes are `diverging`, or were so in an inner `vmap`."""
+    if not (was_masked or diverging):
+        return batched_step(step, axis, batched)
+    step = step if was_masked else masked_step(step)
+    lifted = batched_step(step, axis, batched._replace(xs=(diverging or None, batched.xs)))
+    return lifted._replace(inputs=lifted.inputs._replace(xs=batched.xs))
+
+
+@memoized
+def batched_loop(loop: Loop, axis: Axis, batched: Inputs, diverging: bool) -> Lifted[Loop]:
+    step = batched_lane_step(loop.step, loop.masked, axis, batched, diverging)
+    cond = loop.cond
+    if cond is not None:
+        axes = leading_axes((step.inputs._replace(xs=()),))
+        mapped = axis.vmap(cond, axes, 0 if diverging else None)
+        cond = stage(mapped, *axis.add_to(cond.in_types, axes))
+    masked = loop.masked or diverging
+    return Lifted(dataclasses.replace(loop, step=step.value, cond=cond, masked=masked), *step[1:])
+
+
+@memoized
+def counting(loop: Loop, count_type: Any) -> Loop:
+    """Return the loop with `(carry, count)` as its carry."""
+
+    def step(args: Inputs) -> Outputs:
+        carry, count = args.carry
+        outputs = loop.step(args._replace(carry=carry))
+        return Outputs((outputs.carry, count + 1), outputs.ys)
+
+    types = loop.types._replace(carry=(loop.types.carry, count_type))
+    return loop.with_step(stage(step, types), lambda args: args._replace(carry=args.carry[0]))

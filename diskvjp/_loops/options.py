@@ -1,0 +1,58 @@
+"""The keyword arguments that all loops share, checked."""
+
+import dataclasses
+import operator
+from typing import Any
+
+import jax
+
+from .._bridge.choice import Choice, StoreLike, choose_store
+from .._bridge.wire import check_compression
+from .._planner import STRATEGIES
+from .._sizes import parse_size
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    store: Choice
+    strategy: str
+    segment_length: int | None
+    memory_bytes: int | None
+    compression: str | None
+    progress: bool
+    x64: bool
+    """Sweeps are traced late, perhaps after a scoped `jax.enable_x64` has ended."""
+
+
+def check_options(
+    store: StoreLike | None = None,
+    strategy: str = "auto",
+    segment_length: Any = None,
+    memory: int | str | None = None,
+    compression: str | None = None,
+    progress: bool = False,
+) -> Options:
+    if strategy not in STRATEGIES:
+        raise ValueError(
+            f"strategy is {strategy!r}, but it must be one of {', '.join(map(repr, STRATEGIES))}."
+        )
+    if segment_length is not None:
+        advice = f"segment_length must be None or a whole number from 1 up, not {segment_length!r}."
+        try:
+            if isinstance(segment_length, bool):
+                raise TypeError
+            segment_length = operator.index(segment_length)
+        except TypeError:
+            raise TypeError(advice) from None
+        if segment_length < 1:
+            raise ValueError(advice)
+    check_compression(compression)
+    return Options(
+        choose_store(store),
+        strategy,
+        segment_length,
+        None if memory is None else parse_size(memory, "memory"),
+        compression,
+        bool(progress),
+        bool(jax.enable_x64.value),
+    )

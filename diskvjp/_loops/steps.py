@@ -1,0 +1,97 @@
+"""A taped step taken apart into what is computed once, what is stored, and what is left out."""
+
+import dataclasses
+from typing import Any
+
+import jax
+
+from .._tracing import compat
+from .._tracing.staged import Staged, memoized, stage
+from .._tracing.trees import Mask, Tree, fill, keep, mask_from, mask_of, nothing_of
+from .adjoint import Taped
+from .loop import Inputs, Loop
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Parts:
+    """A step's residuals come from three places, and only the last is ever stacked or written.
+
+    Attributes:
+        hoist: From the loop's constants to `step`'s, and to the residuals that no step changes.
+        step: The rest of the step. Its residuals are those that must be stored, each once.
+        sources: For each other residual, its position among the leaves of `(xs, stored)`.
+        needed: The leaves of the carry that stored residuals depend on, in this step or later.
+    """
+
+    hoist: Staged
+    step: Staged
+    sources: Tree
+    needed: Mask
+
+    @property
+    def carry_types(self) -> Tree:
+        return keep(self.step.out_types.carry, self.needed)
+
+    @property
+    def stored_types(self) -> Tree:
+        return self.step.out_types.residuals
+
+    def rerun(self, with_residuals: bool) -> Staged:
+        """Return as little of the step as running it again takes."""
+        return _rerun(self.step, self.needed, with_residuals)
+
+    def residuals(self, constant: Tree, xs: Tree, stored: Tree) -> Tree:
+        leaves = jax.tree.leaves((xs, stored))
+        return fill(constant, jax.tree.map(leaves.__getitem__, self.sources))
+
+
+@memoized
+def take_apart(loop: Loop) -> Parts:
+    types, out_types = loop.types, loop.step.out_types
+    varying = (types.carry, types.xs)
+    force = mask_of(out_types)._replace(
+        residuals=jax.tree.map(lambda _: False, out_types.residuals)
+    )
+    found = []
+
+    def hoisted(consts: Tree) -> tuple[Tree, Tree]:
+        def function(*leaves: Any) -> list[Any]:
+            carry, xs = jax.tree.unflatten(jax.tree.structure(varying), leaves)
+            return jax.tree.leaves(loop.step(Inputs(consts, carry, xs)))
+
+        known, jaxpr, values = compat.evaluate_known(
+            function, jax.tree.leaves(varying), jax.tree.leaves(force)
+        )
+        found.append(jaxpr)
+        return tuple(values), jax.tree.unflatten(jax.tree.structure(out_types), known).residuals
+
+    hoist, jaxpr = stage(hoisted, types.consts), found[0]
+    shared_types, constant_types = hoist.out_types
+
+    kept = len(jax.tree.leaves(out_types[:2]))
+    slices = jaxpr.invars[len(jaxpr.invars) - len(jax.tree.leaves(types.xs)) :]
+    positions = {id(var): position for position, var in enumerate(slices)}
+    stored = []
+    for var in jaxpr.outvars[kept:]:
+        if id(var) not in positions:
+            positions[id(var)] = len(positions)
+            stored.append(var)
+    sources = iter(positions[id(var)] for var in jaxpr.outvars[kept:])
+    locate = lambda _, constant: next(sources) if constant is None else None
+
+    step = Staged(
+        jaxpr.replace(outvars=[*jaxpr.outvars[:kept], *stored]),
+        (),
+        (types._replace(consts=shared_types),),
+        Taped(types.carry, out_types.ys, tuple(var.aval for var in stored)),
+    )
+    needed = nothing_of(types.carry)
+    while (more := fill(needed, mask_of(_rerun(step, needed, True).in_types[0].carry))) != needed:
+        needed = more
+    return Parts(hoist, step, jax.tree.map(locate, out_types.residuals, constant_types), needed)
+
+
+def _rerun(step: Staged, needed: Mask, with_residuals: bool) -> Staged:
+    types = step.out_types
+    residuals = mask_from(types.residuals, [with_residuals] * len(types.residuals))
+    return step.muted().only(Taped(needed, nothing_of(types.ys), residuals))

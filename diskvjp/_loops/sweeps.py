@@ -1,0 +1,289 @@
+"""The two sweeps, which every loop and every derivative of a gradient runs through.
+
+The forward sweep runs the loop a segment at a time and writes one record for each: the carry at
+its start ("carries"), or the residuals of its steps ("residuals"). The backward sweep takes the
+segments last to first. It reads a record, makes the residuals again if it got a carry, and runs
+the backward step over them in reverse.
+
+Every inner loop has bounds that are computed at run time. So no step is padding, the last segment
+needs no code of its own, and a loop of zero trips stands in for a branch, which would copy arrays.
+
+Records are a cache. If one is missing or damaged, its segment runs zero steps, the whole forward
+sweep is replayed from the loop's inputs, and the backward sweep goes on where it stopped.
+
+JAX never transforms this code: it is traced only when an operation of `ops` is compiled.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.lax import fori_loop, while_loop
+
+from .._bridge.callback import as_uniform, retype
+from .._bridge.channel import Channel, Token
+from .._planner import Plan
+from .._tracing.staged import Staged
+from .._tracing.trees import (
+    Mask,
+    Tree,
+    fill,
+    keep,
+    mask_of,
+    nothing_of,
+    stacked_types,
+    zeros,
+)
+from .adjoint import Taped
+from .loop import Inputs, Loop, Outputs
+from .steps import take_apart
+
+T = TypeVar("T")
+Index = jax.Array
+
+_MOST_STEPS = 2**31 - 1
+
+
+class _Forward(NamedTuple):
+    """The state of a forward sweep before step `at`. Only a while loop has `alive` and `trips`."""
+
+    at: Index
+    carry: Tree
+    ys: Tree
+    tape: Tree
+    alive: jax.Array | None = None
+    trips: jax.Array | None = None
+
+
+class Sweeps:
+    """The sweeps of one taped loop on one set of inputs.
+
+    Args:
+        trips: How many steps each lane of a while loop took, once that is known.
+    """
+
+    def __init__(
+        self, loop: Loop, plan: Plan, channel: Channel, args: Inputs, trips: jax.Array | None = None
+    ) -> None:
+        self._loop, self._plan, self._channel, self._args = loop, plan, channel, args
+        self._parts = take_apart(loop)
+        self._shared, self._constant_residuals = self._parts.hoist(args.consts)
+        self._trips = as_uniform(trips)
+        self._writes_carries = plan.strategy == "carries"
+        self._taped_steps = plan.levels[-1] if plan.levels else plan.segment_length
+
+    def forward(self, wanted_ys: Mask) -> tuple[Outputs, jax.Array, jax.Array | None]:
+        """Return the loop's outputs, the run's ticket and a while loop's trips."""
+        loop, types = self._loop, self._parts.step.out_types
+        stored = nothing_of(types.residuals) if self._writes_carries else mask_of(types.residuals)
+        step = self._parts.step.only(Taped(mask_of(types.carry), wanted_ys, stored))
+        state = self._start(step, self._args.carry)
+        if loop.cond is not None:
+            alive = self._alive(state.carry)
+            state = state._replace(alive=alive, trips=jnp.zeros_like(alive, np.int32))
+        stop = jnp.int32(_MOST_STEPS if loop.length is None else loop.length)
+        token, state = self._record(step, self._channel.start(), state, stop)
+        outputs = Outputs(state.carry, fill(state.ys, zeros(loop.stack(types.ys))))
+        return outputs, self._channel.finish(token), state.trips
+
+    def backward(self, step: Staged, ticket: jax.Array, cotangents: Inputs) -> Outputs:
+        """Run the backward `step` over the whole loop."""
+        loop, channel, length = self._loop, self._channel, self._plan.segment_length
+        steps = jnp.int32(loop.length) if self._trips is None else jnp.max(self._trips, initial=0)
+        segments = _divide(steps, length)
+
+        def undo_step(at: Index, stored: Tree, back: Outputs) -> Outputs:
+            xs = self._slices(self._args.xs, at)
+            residuals = self._parts.residuals(self._constant_residuals, xs, stored)
+            carry, ys = step(Inputs(residuals, back.carry, self._slices(cotangents.xs, at)))
+            return Outputs(carry, _set(back.ys, self._position(at), ys))
+
+        def read_segment(state: Tree) -> Tree:
+            token, _, left, back, stacks = state
+            token, intact, record = channel.get(token, left - 1)
+            start = (left - 1) * length
+            stop = start + jnp.where(intact, jnp.minimum(length, steps - start), 0)
+            if self._writes_carries:
+                back, stacks = self._recompute(undo_step, start, stop, record, back, stacks)
+            else:
+                back = self._unwind(undo_step, start, stop, record, back)
+            return token, intact, left - intact.astype(np.int32), back, stacks
+
+        def attempt(state: Tree) -> Tree:
+            token, intact, left, back = state
+            token = channel.restart(token, ~intact, segments)
+            token = channel.turn(self._replay(token, jnp.where(intact, 0, steps)), left)
+            state = token, jnp.bool_(True), left, back, self._stacks()
+            return while_loop(lambda state: state[1] & (state[2] > 0), read_segment, state)[:-1]
+
+        back = Outputs(cotangents.carry, zeros(loop.stack(step.out_types.ys)))
+        state = *channel.claim(ticket), segments, back
+        token, _, _, back = while_loop(lambda state: state[2] > 0, attempt, state)
+        channel.close(token)
+        return back
+
+    def _record(
+        self, step: Staged, token: Token, state: _Forward, stop: Index
+    ) -> tuple[Token, _Forward]:
+        length = self._plan.segment_length
+
+        def segment(both: tuple[Token, _Forward]) -> tuple[Token, _Forward]:
+            token, state = both
+            index = state.at // length
+            if self._writes_carries:
+                token = self._channel.put(token, index, keep(state.carry, self._parts.needed))
+            state = self._advance(step, state, state.at + jnp.minimum(length, stop - state.at))
+            if not self._writes_carries:
+                token = self._channel.put(token, index, state.tape)
+            return token, state
+
+        return while_loop(lambda both: _goes_on(both[1], stop), segment, (token, state))
+
+    def _replay(self, token: Token, steps: Index) -> Token:
+        step = self._parts.rerun(with_residuals=not self._writes_carries)
+        state = self._start(step, keep(self._args.carry, self._parts.needed))
+        return self._record(step, token, state, steps)[0]
+
+    def _recompute(
+        self,
+        undo_step: Callable[..., Outputs],
+        start: Index,
+        stop: Index,
+        carry: Tree,
+        back: Outputs,
+        stacks: tuple[Tree, ...],
+    ) -> tuple[Outputs, tuple[Tree, ...]]:
+        """Undo some steps, given the carry at their start. `stacks` has one entry for each level."""
+        stack, inner_stacks = stacks[0], stacks[1:]
+        taping = self._parts.rerun(with_residuals=True)
+        if not inner_stacks:
+            if self._taped_steps == 1 and self._plan.levels:
+                # With no stack in between, XLA can fuse the step with its backward step.
+                stored = self._step(taping, carry, start).residuals
+                return undo_step(start, stored, back), stacks
+            tape = self._advance(taping, self._start(taping, carry, start, stack), stop).tape
+            return self._unwind(undo_step, start, stop, tape, back), (tape,)
+
+        stride = self._plan.levels[-len(inner_stacks)]
+        count = _divide(stop - start, stride)
+        plain = self._parts.rerun(with_residuals=False)
+
+        def checkpoint(index: Index, both: tuple[Tree, Tree]) -> tuple[Tree, Tree]:
+            carry, stack = both
+            at = start + (index - 1) * stride
+            if stride == 1:
+                carry = self._step(plain, carry, at).carry
+            else:
+                carry = self._advance(plain, self._start(plain, carry, at), at + stride).carry
+            return carry, _set(stack, index, carry)
+
+        def undo_part(done: Index, both: Tree) -> Tree:
+            index = count - 1 - done
+            at = start + index * stride
+            end = at + jnp.minimum(stride, stop - at)
+            return self._recompute(undo_step, at, end, _get(stack, index), *both)
+
+        _, stack = fori_loop(jnp.int32(1), count, checkpoint, (carry, _set(stack, 0, carry)))
+        back, inner_stacks = fori_loop(jnp.int32(0), count, undo_part, (back, inner_stacks))
+        return back, (stack, *inner_stacks)
+
+    def _advance(self, step: Staged, state: _Forward, stop: Index) -> _Forward:
+        """Run steps up to `stop`, or until a while loop ends, and tape them from row 0."""
+        start = state.at
+
+        def one(state: _Forward) -> _Forward:
+            carry, ys, stored = self._step(step, state.carry, state.at, state.alive)
+            ys = _set(state.ys, self._position(state.at), ys)
+            moved = _Forward(state.at + 1, carry, ys, _set(state.tape, state.at - start, stored))
+            if state.alive is None or state.trips is None:
+                return moved
+            trips = state.trips + state.alive.astype(np.int32)
+            return moved._replace(alive=self._alive(carry), trips=trips)
+
+        if state.alive is not None:
+            return while_loop(lambda state: _goes_on(state, stop), one, state)
+        return self._repeat(stop - start, lambda _, state: one(state), state)
+
+    def _unwind(
+        self,
+        undo_step: Callable[..., Outputs],
+        start: Index,
+        stop: Index,
+        tape: Tree,
+        back: Outputs,
+    ) -> Outputs:
+        def one(done: Index, back: Outputs) -> Outputs:
+            at = stop - 1 - done
+            return undo_step(at, _get(tape, at - start), back)
+
+        return self._repeat(stop - start, one, back)
+
+    def _repeat(self, count: Index, body: Callable[[Index, T], T], state: T) -> T:
+        unroll = min(self._loop.unroll or _MOST_STEPS, self._taped_steps)
+        done = jnp.int32(0)
+        if unroll > 1:
+
+            def several(trip: Index, state: T) -> T:
+                for offset in range(unroll):
+                    state = body(trip * unroll + offset, state)
+                return state
+
+            state = fori_loop(done, count // unroll, several, state)
+            done = count // unroll * unroll
+        return fori_loop(done, count, body, state)
+
+    def _start(self, step: Staged, carry: Tree, at: Index | int = 0, tape: Tree = None) -> _Forward:
+        types = step.out_types
+        if tape is None:
+            tape = zeros(stacked_types(types.residuals, self._taped_steps))
+        return _Forward(jnp.int32(at), carry, zeros(self._loop.stack(types.ys)), tape)
+
+    def _stacks(self) -> tuple[Tree, ...]:
+        """Return room for each level's checkpoints and for the tape, to be used over and over."""
+        if not self._writes_carries:
+            return ()
+        spans = (self._plan.segment_length, *self._plan.levels)
+        counts = [-(-span // stride) for span, stride in zip(spans, self._plan.levels)]
+        checkpoints = [stacked_types(self._parts.carry_types, count) for count in counts]
+        return zeros((*checkpoints, stacked_types(self._parts.stored_types, self._taped_steps)))
+
+    def _step(self, step: Staged, carry: Tree, at: Index, alive: jax.Array | None = None) -> Taped:
+        return step(Inputs(self._shared, carry, self._slices(self._args.xs, at, alive)))
+
+    def _slices(self, stacked: Tree, at: Index, alive: jax.Array | None = None) -> Tree:
+        slices = _get(stacked, self._position(at))
+        if not self._loop.masked:
+            return slices
+        alive = at < self._trips if alive is None else alive
+        return retype(alive, self._loop.types.xs[0]), slices
+
+    def _position(self, at: Index) -> Index:
+        return (self._loop.length or 0) - 1 - at if self._loop.reverse else at
+
+    def _alive(self, carry: Tree) -> jax.Array:
+        return as_uniform(self._loop.goes_on(self._args.consts, carry))
+
+
+def _goes_on(state: _Forward, stop: Index) -> jax.Array:
+    return state.at < stop if state.alive is None else (state.at < stop) & jnp.any(state.alive)
+
+
+def _divide(total: Index, part: int) -> Index:
+    return (total - 1) // part + 1
+
+
+def _get(stacks: Tree, index: Index) -> Tree:
+    get = lambda stack: lax.dynamic_index_in_dim(
+        stack, index, 0, False, allow_negative_indices=False
+    )
+    return jax.tree.map(get, stacks)
+
+
+def _set(stacks: Tree, index: Index | int, rows: Tree) -> Tree:
+    def set_row(stack: jax.Array, row: jax.Array) -> jax.Array:
+        return lax.dynamic_update_index_in_dim(stack, row, index, 0, allow_negative_indices=False)
+
+    return jax.tree.map(set_row, stacks, rows)

@@ -1,0 +1,290 @@
+"""Chooses a strategy, a segment length and checkpoint levels. Sizes in, plain data out.
+
+The planner lists every plan on a coarse grid, drops those that exceed the budget, and predicts the
+time of the rest. Among those that are about as fast as the fastest, it takes the one that writes
+least. It measures nothing, so the same inputs give the same plan.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ._sizes import format_size
+from ._store import records_in_flight
+
+STRATEGIES = ("auto", "residuals", "carries")
+DEFAULT_MEMORY_BYTES = 256 * 2**20
+
+# A loop that stops on a condition is planned as if it ran this long.
+_ASSUMED_STEPS = 4096
+_MOST_LEVELS = 4
+_ABOUT_AS_FAST = 1.02
+
+
+class _Machine(NamedTuple):
+    operations_per_second: float
+    seconds_per_equation: float
+    stack_bytes_per_second: float
+    """For a value that is put on a stack and taken off again."""
+    record_bytes_per_second: float
+    """What a record's copies, checksums and system calls take from the computation."""
+    seconds_per_record: float
+
+
+_CPU = _Machine(10e9, 20e-9, 3e9, 0.8e9, 400e-6)
+_ACCELERATOR = _Machine(1e12, 1e-6, 500e9, 2e9, 400e-6)
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """What the planner knows of a loop, on one device, and of its store.
+
+    Attributes:
+        length: The number of steps, or `None` for a loop that stops on a condition.
+        carry_bytes: The part of the carry that the backward pass depends on.
+        residual_bytes: What one step's VJP needs, apart from constants and `xs`.
+        stored_carry_bytes: `carry_bytes` after compression.
+        stored_residual_bytes: `residual_bytes` after compression.
+        working_bytes: Memory in use whatever the plan.
+        stacked_bytes: `xs` and `ys`, which stay in memory.
+        operations: One step's work, in elementwise operations.
+        equations: How many operations on arrays one step has.
+        lossy: Records are converted on the device, which takes a second buffer.
+    """
+
+    length: int | None
+    carry_bytes: int
+    residual_bytes: int
+    stored_carry_bytes: int
+    stored_residual_bytes: int
+    working_bytes: int
+    stacked_bytes: int
+    operations: float
+    equations: float
+    lossy: bool = False
+    on_cpu: bool = True
+    bytes_per_second: float = 500e6
+    latency_seconds: float = 0.0005
+    concurrency: int = 2
+    max_bytes: int | None = None
+    buffer_bytes: int | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """What the gradient of a loop will do. Sizes are for one device. Print it to read it.
+
+    Attributes:
+        strategy: `"residuals"` or `"carries"`.
+        length: The number of steps. For a while loop it is `None`, as are the totals.
+        segment_length: Steps per record.
+        levels: Checkpoints within a segment, as their spacing in steps from outermost to
+            innermost. Each level runs the segment once more.
+        segments: The number of records.
+        record_bytes: The size of one record.
+        bytes_written: The size of them all. With lossless compression, this is an estimate.
+        device_bytes: The predicted working memory, without inputs, outputs and their cotangents.
+        host_bytes: The most that the write queue or the prefetch will hold.
+        recomputed_steps: Forward steps beyond the one sweep that `lax.scan` makes.
+        scan_bytes: What `lax.scan` would keep for the same gradient.
+        stacked_bytes: The size of `xs` and `ys`, which stay in memory.
+    """
+
+    strategy: str
+    length: int | None
+    segment_length: int
+    levels: tuple[int, ...]
+    segments: int | None
+    record_bytes: int
+    bytes_written: int | None
+    device_bytes: int
+    host_bytes: int
+    recomputed_steps: int | None
+    scan_bytes: int | None
+    stacked_bytes: int
+
+    def __str__(self) -> str:
+        segments = "any number" if self.segments is None else f"{self.segments:,}"
+        rows = {
+            "strategy": self.strategy,
+            "segments": f"{segments} of {self.segment_length:,} steps",
+        }
+        if self.levels:
+            rows["checkpoints"] = f"every {', '.join(map(str, self.levels))} steps within a segment"
+        rows["device memory"] = format_size(self.device_bytes)
+        rows["host memory"] = format_size(self.host_bytes)
+        rows["one record"] = format_size(self.record_bytes)
+        if self.length is not None:
+            rows["written"] = format_size(self.bytes_written or 0)
+            rows["recomputed"] = f"{self.recomputed_steps:,} steps, for a loop of {self.length:,}"
+            rows["lax.scan keeps"] = format_size(self.scan_bytes or 0)
+        if self.stacked_bytes > self.device_bytes:
+            rows["note"] = (
+                f"stacked xs and ys take {format_size(self.stacked_bytes)} and dominate memory; "
+                "to avoid that, reduce ys into the carry and compute xs in the body"
+            )
+        return "\n".join(f"{name:<15} {text}" for name, text in rows.items())
+
+
+class _Option(NamedTuple):
+    strategy: str
+    segment_length: int
+    levels: tuple[int, ...] = ()
+
+
+@functools.lru_cache(maxsize=256)
+def choose_plan(
+    problem: Problem, strategy: str, segment_length: int | None, memory_bytes: int | None
+) -> Plan:
+    """Return the best plan that keeps to what the user fixed.
+
+    Raises:
+        ValueError: No such plan fits in `memory_bytes`.
+    """
+    needs = {
+        option: _device_bytes(problem, option)
+        for option in _options(problem, strategy, segment_length)
+    }
+    least = min(needs.values())
+    budget = memory_bytes or max(DEFAULT_MEMORY_BYTES, 2 * least)
+    if least > budget:
+        fixed = [f"strategy={strategy!r}"] * (strategy != "auto")
+        fixed += [f"segment_length={segment_length}"] * (segment_length is not None)
+        raise ValueError(
+            f"memory is {format_size(budget)}, but this loop's gradient needs at least "
+            f"{format_size(least)}{' with ' * bool(fixed)}{' and '.join(fixed)}. "
+            f"Pass memory={least} or more{', or let the planner choose' * bool(fixed)}."
+        )
+    options = [option for option, need in needs.items() if need <= budget]
+    written = {option: _written_bytes(problem, option) for option in options}
+    allowed = max(problem.max_bytes or math.inf, min(written.values()))
+    seconds = {
+        option: _seconds(problem, option) for option in options if written[option] <= allowed
+    }
+    enough = _ABOUT_AS_FAST * min(seconds.values())
+    best = min(
+        (option for option in seconds if seconds[option] <= enough),
+        key=lambda option: (len(option.levels), written[option], seconds[option]),
+    )
+    return _describe(problem, best)
+
+
+def _options(problem: Problem, strategy: str, segment_length: int | None) -> Iterator[_Option]:
+    steps = _steps(problem)
+    if segment_length is not None:
+        lengths = [min(segment_length, problem.length or segment_length)]
+    else:
+        # As even as can be, since the last segment's record is as large as the others.
+        lengths = sorted({_divide(steps, _divide(steps, length)) for length in _grid(steps)})
+    for length in lengths:
+        if strategy != "carries":
+            yield _Option("residuals", length)
+        if strategy != "residuals":
+            yield _Option("carries", length)
+            for innermost in _grid(length // 2):
+                for depth in range(1, _MOST_LEVELS + 1):
+                    fan = math.ceil(_divide(length, innermost) ** (1 / depth) - 1e-9)
+                    levels = tuple(innermost * fan**level for level in reversed(range(depth)))
+                    if levels[0] < length:
+                        yield _Option("carries", length, levels)
+
+
+def _grid(most: int) -> Iterator[int]:
+    value = 1
+    while value < most:
+        yield value
+        value += 1 + value // 8
+    if most:
+        yield most
+
+
+def _divide(total: int, part: int) -> int:
+    return -(-total // part)
+
+
+def _steps(problem: Problem) -> int:
+    return _ASSUMED_STEPS if problem.length is None else max(1, problem.length)
+
+
+def _fans(option: _Option) -> list[int]:
+    """Return how many checkpoints each level holds."""
+    spans = (option.segment_length, *option.levels)
+    return [_divide(span, stride) for span, stride in zip(spans, option.levels)]
+
+
+def _taped_steps(option: _Option) -> int:
+    return option.levels[-1] if option.levels else option.segment_length
+
+
+def _record_bytes(problem: Problem, option: _Option) -> int:
+    if option.strategy == "carries":
+        return problem.stored_carry_bytes
+    return option.segment_length * problem.stored_residual_bytes
+
+
+def _written_bytes(problem: Problem, option: _Option) -> int:
+    return _divide(_steps(problem), option.segment_length) * _record_bytes(problem, option)
+
+
+def _device_bytes(problem: Problem, option: _Option) -> int:
+    stacks = _taped_steps(option) * problem.residual_bytes
+    if option.strategy == "carries":
+        stacks += (1 + sum(_fans(option))) * problem.carry_bytes
+    return problem.working_bytes + stacks + problem.lossy * _record_bytes(problem, option)
+
+
+def _recomputed_steps(option: _Option, steps: int) -> int:
+    def within(span: int, levels: tuple[int, ...]) -> int:
+        if not levels or not span:
+            return span
+        whole, rest = divmod(span - 1, levels[0])
+        return whole * (levels[0] + within(levels[0], levels[1:])) + within(rest + 1, levels[1:])
+
+    if option.strategy == "residuals":
+        return 0
+    whole, rest = divmod(steps, option.segment_length)
+    return whole * within(option.segment_length, option.levels) + within(rest, option.levels)
+
+
+def _seconds(problem: Problem, option: _Option) -> float:
+    machine = _CPU if problem.on_cpu else _ACCELERATOR
+    steps, record_bytes = _steps(problem), _record_bytes(problem, option)
+    segments = _divide(steps, option.segment_length)
+    step = problem.operations / machine.operations_per_second
+    step += (1 + problem.equations) * machine.seconds_per_equation
+
+    stacked = problem.residual_bytes * steps * (_taped_steps(option) > 1 or not option.levels)
+    stacked += sum(problem.carry_bytes * steps / stride for stride in option.levels)
+    forward = steps * step
+    backward = (steps + _recomputed_steps(option, steps)) * step
+    backward += stacked / machine.stack_bytes_per_second
+
+    handling = machine.seconds_per_record + record_bytes / machine.record_bytes_per_second
+    in_flight = min(problem.concurrency, records_in_flight(record_bytes, problem.buffer_bytes))
+    transfer = record_bytes / problem.bytes_per_second
+    one_way = segments * max(transfer, (transfer + problem.latency_seconds) / in_flight)
+    # Nothing hides the read of the last record, nor its write if it comes after the last step.
+    turn = (transfer + problem.latency_seconds) * (2 if option.strategy == "residuals" else 1)
+    return max(forward, one_way) + max(backward, one_way) + segments * handling + turn
+
+
+def _describe(problem: Problem, option: _Option) -> Plan:
+    length, record_bytes = problem.length, _record_bytes(problem, option)
+    segments = None if length is None else _divide(length, option.segment_length)
+    buffered = records_in_flight(record_bytes, problem.buffer_bytes)
+    return Plan(
+        strategy=option.strategy,
+        length=length,
+        segment_length=option.segment_length,
+        levels=option.levels,
+        segments=segments,
+        record_bytes=record_bytes,
+        bytes_written=None if segments is None else segments * record_bytes,
+        device_bytes=_device_bytes(problem, option),
+        host_bytes=record_bytes * min(buffered, buffered if segments is None else segments),
+        recomputed_steps=None if length is None else _recomputed_steps(option, length),
+        scan_bytes=None if length is None else length * problem.residual_bytes,
+        stacked_bytes=problem.stacked_bytes,
+    )

@@ -1,0 +1,1 @@
+"""`save` and `load`, for hand-written derivative rules."""

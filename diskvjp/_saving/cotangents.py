@@ -1,0 +1,81 @@
+"""How a cotangent travels from `load` back to `save`, through a handle far smaller than itself.
+
+The backward rule of `load` writes its cotangent as a record, and returns a random code as the
+cotangent of the handle's token. JAX adds up the codes of all loads of a handle. The backward rule
+of `save` gets that sum, and finds the pending records whose codes add up to it exactly. One running
+total for each handle would be simpler, but it would mix the lanes of `jacrev`.
+
+A code is small integers, so that sums are exact in float32: a 1, which counts the loads; its rank
+among the lanes of its call that have the same handle; and random numbers.
+"""
+
+import collections
+import threading
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .._errors import StoreError
+from .records import Address
+
+CODE_WORDS = 16
+
+
+class _Pending(NamedTuple):
+    code: np.ndarray
+    cotangent: Address
+
+
+_lock = threading.Lock()
+_random = np.random.default_rng()
+_pending: dict[Address, list[_Pending]] = {}
+
+
+def deposit(handles: Sequence[Address], cotangents: Sequence[Address]) -> np.ndarray:
+    """Note where the cotangent of each handle lies, and return their codes."""
+    ranks: collections.Counter[Address] = collections.Counter()
+    codes = np.zeros((len(handles), CODE_WORDS), np.float32)
+    with _lock:
+        for code, handle, cotangent in zip(codes, handles, cotangents, strict=True):
+            if handle.store_id:
+                code[:] = 1, ranks[handle], *_random.integers(-127, 128, CODE_WORDS - 2)
+                _pending.setdefault(handle, []).append(_Pending(code.copy(), cotangent))
+                ranks[handle] += 1
+    return codes
+
+
+def collect(handle: Address, total: np.ndarray) -> list[Address]:
+    """Return where the cotangents lie whose codes add up to `total`, and forget them."""
+    if not total.any():
+        return []
+    with _lock:
+        pending = _pending.get(handle, [])
+        codes = np.array([entry.code for entry in pending], np.float64).reshape(-1, CODE_WORDS)
+        for chosen in _guesses(codes, total) if np.isfinite(total).all() else ():
+            if np.array_equal(codes[chosen].sum(axis=0), total):
+                if not (rest := [entry for entry, taken in zip(pending, chosen) if not taken]):
+                    del _pending[handle]
+                else:
+                    _pending[handle] = rest
+                return [entry.cotangent for entry, taken in zip(pending, chosen) if taken]
+    raise StoreError(
+        "The cotangent of a handle does not match the loads that were made of it, so there is no "
+        "gradient. Pass handles around unchanged, and let one backward pass over a handle that is "
+        "loaded many times finish before the next one starts."
+    )
+
+
+def _guesses(codes: np.ndarray, total: np.ndarray) -> Iterator[np.ndarray]:
+    """Yield likely subsets: all, those of one rank, the newest, and what linear algebra finds."""
+    count = int(total[0])
+    everything = np.ones(len(codes), bool)
+    for among in (everything, codes[:, 1] * count == total[1]):
+        yield among
+        yield among & (np.cumsum(among[::-1])[::-1] <= count)
+        if count == 1:
+            yield (codes == total).all(axis=1)
+        if 0 < among.sum() < CODE_WORDS:
+            chosen = np.zeros_like(among)
+            chosen[among] = np.linalg.lstsq(codes[among].T, total)[0] > 0.5
+            yield chosen

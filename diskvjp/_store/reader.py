@@ -1,0 +1,44 @@
+"""Reads a run from its last record to its first, ahead of the computation."""
+
+from concurrent.futures import Future
+
+import numpy as np
+
+from .._backends import Bytes
+from .._errors import StoreError
+from .records import Record, Run
+from .traffic import Traffic, records_in_flight
+
+
+class Reader:
+    """A window of reads in flight, just below the index last asked for. For one thread at a time."""
+
+    def __init__(self, traffic: Traffic, run: Run) -> None:
+        self.run = run
+        self._traffic = traffic
+        self._window = records_in_flight(run.layout.size_bytes, traffic.buffer_bytes)
+        self._reads: dict[int, tuple[Record, Future[Bytes]]] = {}
+
+    def read(self, index: int) -> list[np.ndarray]:
+        """Return a record's arrays, or raise a `StoreError` that gives the cause."""
+        wanted = range(index, index - self._window, -1)
+        for stale in [other for other in self._reads if other not in wanted]:
+            self._forget(stale)
+        for other in wanted:
+            if other not in self._reads and (record := self.run.records.get(other)):
+                read = self._traffic.start_read(record, needed_now=other == index)
+                if read is None:
+                    break
+                self._reads[other] = record, read
+        if (started := self._reads.pop(index, None)) is None:
+            raise StoreError(self.run.failure or "it was evicted, cleared or consumed")
+        return self._traffic.finish_read(*started)
+
+    def close(self) -> None:
+        for index in list(self._reads):
+            self._forget(index)
+
+    def _forget(self, index: int) -> None:
+        # `close` may come from another thread, when the run is evicted or cleared.
+        if started := self._reads.pop(index, None):
+            self._traffic.forget(*started)

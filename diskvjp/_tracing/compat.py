@@ -1,0 +1,153 @@
+"""All that depends on JAX's version, or on a corner of its API that is likely to move."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+from jax.extend import linear_util
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, set_current_trace
+from jax.interpreters import mlir
+from jax.interpreters import partial_eval as pe
+
+
+def scan_arity(eqn: JaxprEqn) -> tuple[int, int]:
+    """Return how many constants and carry leaves a `scan` equation has."""
+    if "num_consts" in eqn.params:  # JAX 0.10
+        return eqn.params["num_consts"], eqn.params["num_carry"]
+    consts, carry, _ = eqn.params["ft_in"].unpack()
+    return len(consts), len(carry)
+
+
+def open_jaxpr(value: Any) -> Jaxpr | None:
+    """Return the jaxpr that `value` is or wraps. Newer JAX has one class for both."""
+    if isinstance(value, ClosedJaxpr):
+        return value.jaxpr
+    return value if isinstance(value, Jaxpr) else None
+
+
+def rewrap(original: Any, jaxpr: Jaxpr) -> Any:
+    """Undo `open_jaxpr` for a changed jaxpr."""
+    return jaxpr if isinstance(original, Jaxpr) else ClosedJaxpr(jaxpr, original.consts)
+
+
+def named_axes(effects: Iterable[Any]) -> frozenset[Any]:
+    """Return the axes of `vmap` or `shard_map` that collectives use, which show as effects."""
+    return frozenset(effect.name for effect in effects if is_named_axis(effect))
+
+
+def is_named_axis(effect: Any) -> bool:
+    return type(effect).__name__ == "NamedAxisEffect"
+
+
+def is_internal_ref(effect: Any) -> bool:
+    return type(effect).__name__ == "InternalMutableArrayEffect"
+
+
+def is_ref(aval: Any) -> bool:
+    return isinstance(aval, jax.ref.AbstractRef)
+
+
+def eliminate_dead_code(jaxpr: Jaxpr, used: Sequence[bool]) -> tuple[Jaxpr, list[bool]]:
+    """Return a jaxpr with only the `used` outputs, and which inputs it still has."""
+    return pe.dce_jaxpr(jaxpr, list(used), instantiate=False)
+
+
+def register_dead_code_rule(
+    primitive: Primitive, rule: Callable[[list[bool], JaxprEqn], JaxprEqn | None]
+) -> None:
+    def adapted(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
+        eqn = rule(used, rest[-1])  # Newer JAX passes one more argument in between.
+        return [eqn is not None] * len(rest[-1].invars), eqn
+
+    pe.dce_rules[primitive] = adapted
+
+
+def evaluate_known(
+    function: Callable[..., Sequence[Any]], unknown_types: Sequence[Any], force: Sequence[bool]
+) -> tuple[list[Any], Jaxpr, list[Any]]:
+    """Compute now what `function` can compute without its arguments, looking inside `jit` too.
+
+    Returns:
+        Its outputs, with `None` for the unknown ones and for those in `force`; a jaxpr that computes
+        these from some values and the arguments; and those values.
+    """
+    info = jax.api_util.debug_info("diskvjp", function, unknown_types, {})
+    jaxpr, outputs, values = pe.trace_to_jaxpr_nounits(
+        linear_util.wrap_init(function, debug_info=info),
+        [pe.PartialVal.unknown(aval) for aval in unknown_types],
+        instantiate=list(force),
+    )
+    jaxpr = Jaxpr(
+        [],
+        [*jaxpr.constvars, *jaxpr.invars],
+        jaxpr.outvars,
+        jaxpr.eqns,
+        jaxpr.effects,
+        jaxpr.debug_info.with_unknown_names(),
+    )
+    return [output.get_known() for output in outputs], jaxpr, list(values)
+
+
+def register_split_rule(
+    primitive: Primitive, rule: Callable[..., Callable[..., Sequence[Any]] | None]
+) -> None:
+    """Let partial evaluation replace a primitive by a function that it can take apart.
+
+    `rule(known, **params)` gets a flag for each argument, and returns that function or `None`.
+    """
+
+    def adapted(trace: Any, *tracers: Any, **params: Any) -> Sequence[Any]:
+        tracers = tuple(map(trace.to_jaxpr_tracer, tracers))
+        function = rule([tracer.is_known() for tracer in tracers], **params)
+        if function is None:
+            return trace.default_process_primitive(primitive, tracers, params)
+        with set_current_trace(trace):
+            return function(*(t.pval.get_known() if t.is_known() else t for t in tracers))
+
+    pe.custom_partial_eval_rules[primitive] = adapted
+
+
+def register_checkpoint_rule(
+    primitive: Primitive, rule: Callable[[list[bool], JaxprEqn], JaxprEqn | None]
+) -> None:
+    """Tell `jax.checkpoint` which part of an equation its first pass can run.
+
+    `rule(known, eqn)` returns that part. The whole equation is run again in the backward pass.
+    """
+
+    def adapted(_policy: Any, unknown: list[bool], present: list[bool], eqn: JaxprEqn) -> Any:
+        early = rule([not flag for flag in unknown], eqn)
+        known_outputs = set(early.outvars) if early else set()
+        saved = [var for var, flag in zip(eqn.invars, present, strict=True) if not flag]
+        saved = [var for var in saved if isinstance(var, jax.extend.core.Var)]
+        unknown_outputs = [var not in known_outputs for var in eqn.outvars]
+        return early, eqn, unknown_outputs, [True] * len(eqn.outvars), saved
+
+    pe.partial_eval_jaxpr_custom_rules[primitive] = adapted
+
+
+def spans_devices(ctx: mlir.LoweringRuleContext) -> bool:
+    """Return whether XLA will partition what is being lowered over several devices."""
+    return getattr(ctx.module_context.axis_context, "num_devices", 1) > 1
+
+
+def emit_callback(
+    ctx: mlir.LoweringRuleContext, callback: Callable[..., Any], operands: Sequence[Any]
+) -> Sequence[Any]:
+    """Lower to the custom call that an unordered `io_callback` lowers to."""
+    results, _, _ = mlir.emit_python_callback(
+        ctx,
+        callback,
+        None,
+        list(operands),
+        ctx.avals_in,
+        ctx.avals_out,
+        has_side_effect=True,
+        returns_token=False,
+    )
+    return results
+
+
+def x64_is_global() -> bool:
+    """Return whether threads other than this one, such as a callback's, have 64-bit types."""
+    return bool(jax.enable_x64.get_global())

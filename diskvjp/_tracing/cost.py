@@ -1,0 +1,77 @@
+"""A rough count of the work in a jaxpr. XLA's own counts a loop's body once, and must compile."""
+
+import math
+from typing import NamedTuple
+
+from jax.extend.core import Jaxpr, JaxprEqn
+
+from .jaxprs import inner_jaxprs
+
+# A guess at the trips of a loop that stops on a condition: typically a solver's.
+_WHILE_TRIPS = 20
+# Work is counted in simple elementwise operations on one element.
+_FREE = {"reshape", "squeeze", "broadcast_in_dim", "slice", "convert_element_type", "iota", "pvary"}
+_COSTLY = {
+    **dict.fromkeys(["exp", "exp2", "expm1", "tanh", "logistic", "sqrt", "rsqrt", "erf"], 4),
+    **dict.fromkeys(["log", "log1p", "erf_inv", "gather", "transpose", "cumsum"], 10),
+    **dict.fromkeys(["sin", "cos", "tan", "pow", "atan2", "random_bits", "sort"], 40),
+}
+_SOLVERS = {"cholesky", "lu", "qr", "geqrf", "eigh", "eig", "svd", "triangular_solve"}
+_MULTIPLY_ADDS_PER_OPERATION = 4
+
+
+class Work(NamedTuple):
+    operations: float
+    equations: float
+
+
+def count_work(jaxpr: Jaxpr) -> Work:
+    operations = equations = 0.0
+    for eqn in jaxpr.eqns:
+        name = eqn.primitive.name
+        if name == "custom_linear_solve":
+            inner = [count_work(eqn.params["jaxprs"].solve.jaxpr)]
+        elif hasattr(op := eqn.params.get("op"), "work"):
+            inner = [op.work]
+        else:
+            inner = [count_work(jaxpr) for jaxpr in inner_jaxprs(eqn)]
+        if name == "cond":
+            inner = [max(inner)]
+        if not inner or name.startswith(("scatter", "reduce")):
+            inner = [Work(_operations(eqn), name not in _FREE)]
+        trips = eqn.params["length"] if name == "scan" else _WHILE_TRIPS if name == "while" else 1
+        operations += trips * sum(work.operations for work in inner)
+        equations += trips * sum(work.equations for work in inner)
+    return Work(operations, equations)
+
+
+def loop_work(step: Jaxpr, length: int | None) -> Work:
+    trips = _WHILE_TRIPS if length is None else length
+    return Work(*(trips * amount for amount in count_work(step)))
+
+
+def _operations(eqn: JaxprEqn) -> float:
+    name = eqn.primitive.name
+    inputs = [getattr(var.aval, "shape", ()) for var in eqn.invars]
+    produced = sum(math.prod(getattr(var.aval, "shape", ())) for var in eqn.outvars)
+    if name in _FREE:
+        return 0
+    if name == "dot_general":
+        (contracted, _), _ = eqn.params["dimension_numbers"]
+        terms = math.prod(inputs[0][axis] for axis in contracted)
+        return produced * terms / _MULTIPLY_ADDS_PER_OPERATION + sum(map(math.prod, inputs))
+    if name == "conv_general_dilated":
+        features = inputs[1][eqn.params["dimension_numbers"].rhs_spec[0]]
+        return produced * math.prod(inputs[1]) / max(1, features)
+    if name == "fft":
+        points = math.prod(eqn.params["fft_lengths"])
+        return 3 * max(produced, math.prod(inputs[0])) * math.log2(max(2, points))
+    if name in _SOLVERS:
+        return produced * inputs[0][-1]
+    if name == "dynamic_update_slice":
+        return math.prod(inputs[1])
+    if name.startswith("scatter"):
+        return 10 * math.prod(inputs[2])
+    if name.startswith(("reduce", "arg")):
+        return math.prod(inputs[0])
+    return produced * _COSTLY.get(name, 1)

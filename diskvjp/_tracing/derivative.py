@@ -1,0 +1,170 @@
+"""A JVP that costs what each mode should, although a JVP rule cannot know the mode.
+
+Forward mode wants one sweep that computes values and tangents together and writes nothing. Reverse
+mode wants a sweep that records, and then a linear map that it can transpose. A `Derivative` is
+the first, until JAX's partial evaluation shows that tangents are not known yet; then it becomes
+the second.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.extend.core import JaxprEqn, Primitive
+
+from . import compat
+from .op import Batching, Op, effects_outside, lane_axes, new_primitive, over_lanes
+from .staged import Axis, stage
+from .trees import Mask, Tree, keep, mask_of, nothing_of, or_zeros, tangent_types
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Derivative(Op):
+    """From `(args, tangents)` to `(results, tangents)`.
+
+    Attributes:
+        primal: From `args` to the results alone.
+        together: The JVP for forward mode.
+        apart: The JVP for reverse mode, whose results do not depend on the tangents.
+    """
+
+    primal: Callable[[Tree], Tree]
+    together: Callable[[Tree, Tree], Tree]
+    apart: Callable[[Tree, Tree], Tree]
+    out_types: Tree
+    effects: frozenset[Any]
+    x64: bool
+
+    @property
+    def primitive(self) -> Primitive:
+        return _derivative_p
+
+    def run(self, args: Tree, tangents: Tree) -> Tree:
+        return self.together(args, tangents)
+
+    def run_eagerly(self, *args: Tree) -> Tree:
+        return self.run(*args)
+
+    def batch(self, axis: Axis, types: Tree, batched: Mask) -> Batching:
+        results = stage(self.primal, types[0]).vmap(axis, batched[:1]).outputs
+        outputs = results, mask_of(self.out_types[1])
+        op = Derivative(
+            over_lanes(axis, self.primal, batched[:1], results),
+            over_lanes(axis, self.together, batched, outputs),
+            over_lanes(axis, self.apart, batched, outputs),
+            axis.add_to(self.out_types, lane_axes(outputs)),
+            effects_outside(axis, self.effects),
+            self.x64,
+        )
+        return Batching(op, batched, outputs)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Linear(Op):
+    """From `(saved, tangents)` to tangents, with `transposed` from `(saved, cotangents)` back."""
+
+    apply: Callable[[Tree, Tree], Tree]
+    transposed: Callable[[Tree, Tree], Tree]
+    out_types: Tree
+    effects: frozenset[Any]
+    x64: bool
+
+    def run(self, saved: Tree, tangents: Tree) -> Tree:
+        return self.apply(saved, tangents)
+
+    def run_eagerly(self, *args: Tree) -> Tree:
+        return self.run(*args)
+
+    def transpose(self, args: Tree, linear_types: Tree, cotangents: Tree) -> Tree:
+        return nothing_of(args[0]), self.transposed(args[0], cotangents)
+
+    def batch(self, axis: Axis, types: Tree, batched: Mask) -> Batching:
+        # Every tangent gets lanes, as each lane has a cotangent of its own.
+        saved, moving, moved = batched[0], mask_of(types[1]), mask_of(self.out_types)
+
+        def transposed(saved_values: Tree, cotangents: Tree) -> Tree:
+            whole = lambda *args: or_zeros(self.transposed(*args), types[1])
+            return over_lanes(axis, whole, (saved, mask_of(cotangents)), moving)(
+                saved_values, cotangents
+            )
+
+        op = Linear(
+            over_lanes(axis, self.apply, (saved, moving), moved),
+            transposed,
+            axis.add_to(self.out_types, lane_axes(moved)),
+            effects_outside(axis, self.effects),
+            self.x64,
+        )
+        return Batching(op, (saved, moving), moved)
+
+
+def differentiate(
+    op: Op,
+    args: Tree,
+    tangents: Tree,
+    moved: Mask,
+    *,
+    together: Callable[[Tree, Tree], tuple[Tree, Tree]],
+    record: Callable[[Tree], tuple[Tree, Tree]],
+    transposed: Callable[[Tree, Tree, Tree], Tree],
+) -> tuple[Tree, Tree]:
+    """Return the results of `op` and their tangents, in a form that suits either mode.
+
+    Args:
+        moved: The results that have tangents.
+        together: From `(args, tangents)` to `(results, tangents)`.
+        record: From `args` to the results and to a receipt for `transposed`.
+        transposed: From `(args, receipt, cotangents)` to the cotangents of `args`.
+    """
+    moved_types = tangent_types(keep(op.out_types, moved))
+    linear = Linear(
+        lambda saved, tangents: together(saved[0], tangents)[1],
+        lambda saved, cotangents: transposed(*saved, cotangents),
+        moved_types,
+        op.effects,
+        op.x64,
+    )
+
+    def apart(args: Tree, tangents: Tree) -> Tree:
+        results, receipt = record(args)
+        return results, linear((args, receipt), tangents)
+
+    out_types = op.out_types, moved_types
+    derivative = Derivative(lambda args: op(*args), together, apart, out_types, op.effects, op.x64)
+    return derivative(args, tangents)
+
+
+def _count_primals(structure: Any) -> int:
+    return structure.children()[0].num_leaves
+
+
+def _split(known: list[bool], *, op: Derivative, structure: Any) -> Any:
+    if all(known) or not all(known[: _count_primals(structure)]):
+        return None
+    return lambda *leaves: jax.tree.leaves(op.apart(*structure.unflatten(leaves)))
+
+
+def _first_pass(known: list[bool], eqn: JaxprEqn) -> JaxprEqn | None:
+    """Under `jax.checkpoint`, the first pass needs only the results, and records nothing."""
+    op, structure = eqn.params["op"], eqn.params["structure"]
+    count = _count_primals(structure)
+    if all(known):
+        return eqn
+    if not all(known[:count]):
+        return None
+    results = lambda args, _: (op.primal(args), ())
+    early = dataclasses.replace(
+        op, together=results, apart=results, out_types=(op.out_types[0], ())
+    )
+    args = structure.children()[0].unflatten(range(count))
+    return eqn.replace(
+        invars=eqn.invars[:count],
+        outvars=eqn.outvars[: len(jax.tree.leaves(early.out_types))],
+        params={"op": early, "structure": jax.tree.structure((args, ()))},
+    )
+
+
+_derivative_p = new_primitive("diskvjp_jvp")
+compat.register_split_rule(_derivative_p, _split)
+compat.register_checkpoint_rule(_derivative_p, _first_pass)

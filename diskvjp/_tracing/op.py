@@ -1,0 +1,234 @@
+"""Operations that JAX never looks into, with their rules as methods on pytrees.
+
+One primitive stands for all of them, and hands each of JAX's questions to the `Op` in its
+parameters. So an operation is traced down to `lax` only when it is compiled, when every
+transformation around it is known.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import JaxprEqn, Primitive
+from jax.interpreters import ad, batching, mlir
+
+from . import compat
+from .staged import Axis, memoized, stage
+from .trees import Mask, Tree, aligned, fill, is_empty, keep, mask_from, mask_of, or_zeros, types_of
+
+
+class Batching(NamedTuple):
+    """An operation under `vmap`, and which of its arguments and results have lanes."""
+
+    op: "Op"
+    inputs: Mask
+    outputs: Mask
+
+
+class Op:
+    """An operation on a tuple of pytrees. Tangents and cotangents have holes where they are zero.
+
+    Attributes:
+        out_types: The types of its results.
+        effects: The effects of the user's code that it runs.
+        x64: Whether it was made with 64-bit types enabled.
+    """
+
+    out_types: Tree
+    effects: frozenset[Any]
+    x64: bool
+
+    def __call__(self, *args: Tree) -> Tree:
+        leaves, structure = jax.tree.flatten(args)
+        results = self.primitive.bind(*leaves, op=self, structure=structure)
+        return jax.tree.unflatten(jax.tree.structure(self.out_types), results)
+
+    def __repr__(self) -> str:
+        return type(self).__name__
+
+    @property
+    def primitive(self) -> Primitive:
+        return op_p
+
+    def run(self, *args: Any) -> Tree:
+        """Compute the results with JAX's own operations."""
+        raise NotImplementedError
+
+    def run_eagerly(self, *args: Tree) -> Tree:
+        with jax.disable_jit(False):
+            return self._jitted(*args)
+
+    def jvp(self, args: Tree, tangents: Tree) -> tuple[Tree, Tree]:
+        return stage(self.run, *types_of(args)).jvp(mask_of(tangents))(args, tangents)
+
+    def transpose(self, args: Tree, linear_types: Tree, cotangents: Tree) -> Tree:
+        """Return cotangents for the holes of `args`, in which the operation is linear."""
+        raise NotImplementedError(f"diskvjp's {self!r} operation cannot be transposed.")
+
+    def batch(self, axis: Axis, types: Tree, batched: Mask) -> Batching:
+        """Return the operation for arguments of `types` with lanes added at `lane_axes`."""
+        outputs = stage(self.run, *types).vmap(axis, batched).outputs
+        return Batching(Vmapped(self, axis, batched, outputs), batched, outputs)
+
+    def without(self, unused: Mask) -> "Op":
+        """Return an operation that may leave the `unused` results undefined."""
+        return self
+
+    @functools.cached_property
+    def _jitted(self) -> Callable[..., Tree]:
+        return jax.jit(lambda *args: _run_in_context(self, *args))
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Vmapped(Op):
+    """`vmap(op)`. Its derivatives are taken in each lane, and then batched.
+
+    Attributes:
+        fused: An operation that computes the same for all lanes at once, if `vmap` cannot.
+    """
+
+    op: Op
+    axis: Axis
+    inputs: Mask
+    outputs: Mask
+    fused: Op | None = None
+
+    def __post_init__(self) -> None:
+        vars(self).update(
+            out_types=self.axis.add_to(self.op.out_types, lane_axes(self.outputs)),
+            effects=effects_outside(self.axis, self.op.effects),
+            x64=self.op.x64,
+        )
+
+    def run(self, *args: Tree) -> Tree:
+        if self.fused:
+            return self.fused.run(*args)
+        return over_lanes(self.axis, self.op.run, self.inputs, self.outputs)(*args)
+
+    def jvp(self, args: Tree, tangents: Tree) -> tuple[Tree, Tree]:
+        found = []
+
+        def lane(args: Tree, tangents: Tree) -> Tree:
+            results, moved = self.op.jvp(args, tangents)
+            found.append(mask_of(moved))
+            return results, or_zeros(moved, moved_types)
+
+        moved_types = jax.tree.map(lambda aval: aval.to_tangent_aval(), self.op.out_types)
+        inputs = self.inputs, keep(self.inputs, tangents)
+        results, moved = over_lanes(self.axis, lane, inputs, (self.outputs,) * 2)(args, tangents)
+        return results, keep(moved, found[0])
+
+    def batch(self, axis: Axis, types: Tree, batched: Mask) -> Batching:
+        if not self.fused:
+            return super().batch(axis, types, batched)
+        inner = self.fused.batch(axis, types, batched)
+        assert isinstance(inner.op, Vmapped)
+        return inner._replace(op=dataclasses.replace(inner.op, op=self))
+
+    @memoized
+    def without(self, unused: Mask) -> Op:
+        fused = self.fused and self.fused.without(unused)
+        return self if fused is self.fused else dataclasses.replace(self, fused=fused)
+
+
+def lane_axes(mask: Mask) -> Tree:
+    """Lanes come first, but after the steps in a field called `xs` or `ys`."""
+    is_stacked = lambda path: any(getattr(key, "name", None) in ("xs", "ys") for key in path)
+    return jax.tree.map_with_path(lambda path, _: int(is_stacked(path)), mask)
+
+
+def over_lanes(axis: Axis, function: Callable[..., Tree], inputs: Mask, outputs: Mask) -> Any:
+    return axis.vmap(function, lane_axes(inputs), lane_axes(outputs))
+
+
+def effects_outside(axis: Axis, effects: frozenset[Any]) -> frozenset[Any]:
+    return frozenset(effect for effect in effects if axis.name not in compat.named_axes([effect]))
+
+
+def new_primitive(name: str) -> Primitive:
+    """Return a primitive whose rules ask the `Op` in its parameters."""
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_impl(_impl)
+    primitive.def_effectful_abstract_eval(
+        lambda *_, op, structure: (jax.tree.leaves(op.out_types), op.effects)
+    )
+    mlir.register_lowering(primitive, mlir.lower_fun(_lower), cacheable=False)
+    ad.primitive_jvps[primitive] = _jvp
+    ad.primitive_transposes[primitive] = _transpose
+    batching.fancy_primitive_batchers[primitive] = _batch
+    compat.register_dead_code_rule(primitive, _drop_unused)
+    return primitive
+
+
+def _run_in_context(op: Op, *args: Tree) -> Tree:
+    with jax.enable_x64(op.x64):
+        return op.run(*args)
+
+
+def _impl(*leaves: Any, op: Op, structure: Any) -> list[Any]:
+    return jax.tree.leaves(op.run_eagerly(*structure.unflatten(leaves)))
+
+
+def _lower(*leaves: Any, op: Op, structure: Any) -> list[Any]:
+    with jax.disable_jit(False):
+        return jax.tree.leaves(_run_in_context(op, *structure.unflatten(leaves)))
+
+
+def _with_holes(structure: Any, leaves: Sequence[Any]) -> Tree:
+    is_zero = lambda leaf: isinstance(leaf, ad.Zero) or jax.typeof(leaf).dtype == jax.dtypes.float0
+    return structure.unflatten([None if is_zero(leaf) else leaf for leaf in leaves])
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, op: Op, structure: Any) -> Any:
+    args, moving = structure.unflatten(primals), _with_holes(structure, tangents)
+    if is_empty(moving):
+        results, moved = op(*args), jax.tree.map(lambda _: None, op.out_types)
+    else:
+        results, moved = op.jvp(args, moving)
+    zero = jax.tree.map(lambda aval: ad.Zero(aval.to_tangent_aval()), op.out_types)
+    return jax.tree.leaves(results), aligned(fill(moved, zero), op.out_types)
+
+
+def _transpose(cotangents: Sequence[Any], *leaves: Any, op: Op, structure: Any) -> list[Any]:
+    linear = [leaf.aval if ad.is_undefined_primal(leaf) else None for leaf in leaves]
+    args = structure.unflatten(
+        [leaf if aval is None else None for leaf, aval in zip(leaves, linear)]
+    )
+    given = _with_holes(jax.tree.structure(op.out_types), cotangents)
+    if is_empty(given):
+        return [None] * len(leaves)
+    types = structure.unflatten(linear)
+    return structure.flatten_up_to(keep(op.transpose(args, types, given), types))
+
+
+def _batch(data: Any, leaves: Sequence[Any], dims: Sequence[Any], *, op: Op, structure: Any) -> Any:
+    args = structure.unflatten(leaves)
+    if all(dim is None for dim in dims) and data.name not in compat.named_axes(op.effects):
+        results = jax.tree.leaves(op(*args))
+        return results, [None] * len(results)
+    axis = Axis(data.size, data.name, data.spmd_name, data.explicit_mesh_axis)
+    lane_type = lambda leaf, dim: jax.extend.core.mapped_aval(axis.size, dim, jax.typeof(leaf))
+    types = structure.unflatten(map(lane_type, leaves, dims))
+    batched = _batched(op, axis, types, mask_from(args, [dim is not None for dim in dims]))
+    move = axis.vmap(lambda *args: args, structure.unflatten(dims), lane_axes(batched.inputs))
+    results = batched.op(*move(*args))
+    return jax.tree.leaves(results), aligned(lane_axes(batched.outputs), results)
+
+
+@memoized
+def _batched(op: Op, axis: Axis, types: Tree, batched: Mask) -> Batching:
+    return op.batch(axis, types, batched)
+
+
+def _drop_unused(used: list[bool], eqn: JaxprEqn) -> JaxprEqn | None:
+    if not any(used) and all(map(compat.is_named_axis, eqn.effects)):
+        return None
+    op = eqn.params["op"]
+    lean = op.without(mask_from(op.out_types, [not flag for flag in used]))
+    return eqn if lean is op else eqn.replace(params={**eqn.params, "op": lean})
+
+
+op_p = new_primitive("diskvjp")

@@ -1,0 +1,94 @@
+"""Pytrees with holes.
+
+A *hole* is `None` in the place of a leaf: a tangent known to be zero, a value that nobody needs.
+A *mask* is a tree with `True` at the chosen leaves and holes at the others, and any tree with holes
+can serve as one. Containers are always tuples, so masks and trees of types can be cache keys.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.extend.core import unmapped_aval
+from jax.interpreters import ad
+
+Tree = Any
+Mask = Any
+
+
+def _zip_map(function: Callable[..., Any], *trees: Tree) -> Tree:
+    return jax.tree.map(function, *trees, is_leaf=lambda node: node is None)
+
+
+def mask_of(tree: Tree) -> Mask:
+    return jax.tree.map(lambda _: True, tree)
+
+
+def nothing_of(tree: Tree) -> Mask:
+    return jax.tree.map(lambda _: None, tree)
+
+
+def mask_from(like: Tree, flags: Any) -> Mask:
+    """Return the mask that has a hole for each false flag, one flag for each leaf of `like`."""
+    return jax.tree.unflatten(jax.tree.structure(like), [flag or None for flag in flags])
+
+
+def aligned(tree: Tree, like: Tree) -> list[Any]:
+    """Return the leaf or hole of `tree` at each leaf of `like`."""
+    return jax.tree.structure(like).flatten_up_to(tree)
+
+
+def keep(tree: Tree, mask: Mask) -> Tree:
+    return _zip_map(lambda leaf, flag: None if flag is None else leaf, tree, mask)
+
+
+def drop(tree: Tree, mask: Mask) -> Tree:
+    return _zip_map(lambda leaf, flag: leaf if flag is None else None, tree, mask)
+
+
+def fill(tree: Tree, fallback: Tree) -> Tree:
+    """Fill the holes of `tree` from `fallback`. For masks, this is their union."""
+    return _zip_map(lambda leaf, other: other if leaf is None else leaf, tree, fallback)
+
+
+def is_empty(tree: Tree) -> bool:
+    return not jax.tree.leaves(tree)
+
+
+def pair(first: Any, second: Any) -> Any:
+    """Join two named tuples field by field."""
+    return type(first)(*zip(first, second, strict=True))
+
+
+def unpair(both: Any) -> tuple[Any, Any]:
+    first, second = zip(*both, strict=True)
+    return type(both)(*first), type(both)(*second)
+
+
+def types_of(tree: Tree) -> Tree:
+    return jax.tree.map(jax.typeof, tree)
+
+
+def tangent_types(types: Tree) -> Tree:
+    return jax.tree.map(lambda aval: aval.to_tangent_aval(), types)
+
+
+def cotangent_types(types: Tree) -> Tree:
+    return jax.tree.map(lambda aval: aval.to_ct_aval(), types)
+
+
+def stacked_types(types: Tree, length: int) -> Tree:
+    return jax.tree.map(lambda aval: unmapped_aval(length, 0, aval), types)
+
+
+def zeros(types: Tree) -> Tree:
+    return jax.tree.map(ad.zeros_like_aval, types)
+
+
+def or_zeros(tree: Tree, types: Tree) -> Tree:
+    """Return a tree with the leaves of `types`: those of `tree`, and zeros for its holes."""
+    return fill(keep(tree, types), zeros(drop(types, tree)))
+
+
+def size_bytes(types: Tree) -> int:
+    return sum(aval.size * aval.dtype.itemsize for aval in jax.tree.leaves(types))
