@@ -139,6 +139,7 @@ class _S3Driver(_AsyncDriver):
         self._fs.retries = 1
         self._fs.max_concurrency = 1  # Or each read first asks for the size.
         self._client: Any = None
+        self._has_looked_for_bucket = False
 
     def close(self) -> None:
         if self._client is not None:
@@ -152,8 +153,21 @@ class _S3Driver(_AsyncDriver):
             # "Expect: 100-continue" adds a round trip to every write.
             self._client.meta.events.unregister("before-call.s3", add_expect_header)
         if method == "pipe_file":
+            await self._require_bucket(args[0])
             kwargs["chunksize"] = 2**30  # An upload in parts leaves hidden parts if it is killed.
         return await super()._call(method, *args, **kwargs)
+
+    async def _require_bucket(self, path: str) -> None:
+        """Some servers, such as SeaweedFS, would make a missing bucket on the first write."""
+        if not self._has_looked_for_bucket:
+            bucket = self._fs.split_path(path)[0]
+            try:
+                await self._fs._info(bucket)
+            except FileNotFoundError:
+                raise FileNotFoundError(f"There is no bucket {bucket!r}.") from None
+            except OSError:
+                pass  # Credentials for one prefix may not be allowed to ask.
+            self._has_looked_for_bucket = True
 
 
 class _BlockingDriver(Driver):

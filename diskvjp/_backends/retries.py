@@ -54,6 +54,7 @@ def is_passing(error: BaseException) -> bool:
     return not (
         isinstance(error, _LASTING_ERRORS)
         or getattr(error, "errno", None) in _LASTING_CODES
+        or str(error).startswith("Forbidden")  # gcsfs's 403 is a plain OSError.
         or any(name in type(error).__name__ for name in _LASTING_NAMES)
     )
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-import subprocess
+import runpy
 import sys
 import time
 
@@ -107,8 +107,8 @@ def test_an_error_is_one_line(args, cause, capsys):
     assert cause in line
 
 
-def test_an_age_needs_its_unit(tmp_path):
-    args = [sys.executable, "-m", "diskvjp", "clean", tmp_path, "--older-than", "7"]
-    result = subprocess.run(args, capture_output=True, text=True, timeout=120)
-    assert result.returncode == 2
-    assert "such as" in result.stderr
+def test_an_age_needs_its_unit(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["diskvjp", "clean", str(tmp_path), "--older-than", "7"])
+    with pytest.raises(SystemExit, match="2"):
+        runpy.run_module("diskvjp", run_name="__main__")
+    assert "such as" in capsys.readouterr().err

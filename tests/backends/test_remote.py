@@ -3,8 +3,10 @@
 import logging
 import shutil
 import stat
+import threading
 
 import fsspec
+import psutil
 import pytest
 from servers import BUCKET, KEY, SECRET
 
@@ -70,10 +72,15 @@ def test_lasting_faults_are_not_retried(backend, proxy):
 
 @pytest.mark.parametrize("allowed", [0, 1, 2], ids=["write", "read", "delete"])
 def test_a_missing_right_fails_on_opening(allowed, s3, proxy):
-    proxy.faults += [None] * allowed + [DENIED]
+    proxy.faults += [DENIED] + [None] * allowed + [DENIED]  # The first asks after the bucket.
     with pytest.raises(StoreError, match=f"{s3.uri}: PermissionError.*credentials"):
         open_backend(s3.uri, proxy.storage_options)
     assert len(s3.keys()) == (allowed == 2)
+
+
+def test_rights_to_the_prefix_are_enough(s3, proxy, opened):
+    proxy.faults += [DENIED]
+    assert has_its_record(opened(s3.uri, proxy.storage_options))
 
 
 def test_a_missing_bucket_is_not_created(s3):
@@ -100,6 +107,18 @@ def test_a_server_that_is_silent(backend, s3, proxy, monkeypatch, caplog):
         open_backend(s3.uri, proxy.storage_options)
 
 
+def test_closing_hangs_up(s3, opened):
+    def connections():
+        peers = [found.raddr for found in psutil.Process().net_connections()]
+        return sum(bool(peer) and s3.endpoint_url.endswith(f":{peer.port}") for peer in peers)
+
+    opened(s3.uri, s3.storage_options).close()
+    before = connections(), set(threading.enumerate())
+    opened(s3.uri, s3.storage_options).close()
+    assert connections() <= before[0]
+    assert set(threading.enumerate()) <= before[1]
+
+
 def test_special_characters_are_literal(s3, opened):
     neighbour = f"{s3.prefix}/a1/mine"
     s3.client.put_object(Bucket=BUCKET, Key=neighbour, Body=b"mine")
@@ -122,7 +141,7 @@ def test_credentials_in_the_uri_are_used_and_never_shown(s3, proxy, opened):
 
 
 def test_credentials_in_options_are_never_shown(s3, proxy):
-    proxy.faults += [(403, f"Wrong {KEY} {SECRET}")]
+    proxy.faults += [(403, f"Wrong {KEY} {SECRET}")] * 2
     with pytest.raises(StoreError, match="Wrong") as caught:
         open_backend(s3.uri, proxy.storage_options)
     assert KEY not in as_printed(caught.value)
