@@ -208,7 +208,7 @@ def peak_process_memory():
 
 def run(survey, store, args):
     shots, steps, (width, depth) = len(survey.sources), len(survey.wavelet), survey.true.shape
-    print(f"{width} x {depth} cells, {shots} shots of {steps:,} steps")
+    print(f"{width} x {depth} cells, {shots} shots of {steps:,} steps; records go to {store}")
 
     def compile_gradient(**options):
         return (
@@ -300,6 +300,8 @@ def main():
     try:
         if not args.output.parent.is_dir():
             raise ValueError(f"--output: there is no folder {args.output.parent}.")
+        if args.output.suffix not in (".png", ".jpg", ".pdf", ".svg"):
+            raise ValueError("--output must end in .png, .jpg, .pdf or .svg.")
         survey = survey_from(args)
         with diskvjp.use_store(args.store) as store:
             run(survey, store, args)

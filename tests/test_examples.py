@@ -1,0 +1,167 @@
+"""Runs each example as a user would, and reads what it prints."""
+
+import os
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from matplotlib.image import imread
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+class Report:
+    """An example's output, which is lines of `label: numbers`."""
+
+    def __init__(self, text):
+        self.text = text
+
+    def __getitem__(self, label):
+        match = re.search(rf"^.*{re.escape(label)}[^:\n]*: (.*)$", self.text, re.MULTILINE)
+        assert match, f"No line about {label!r} in:\n{self.text}"
+        numbers = re.findall(r"nan|inf|\d[\d.]*(?:e[-+]\d+)?", match[1].replace(",", ""))
+        return [float(number) for number in numbers]
+
+    def ratio(self, label):
+        before, after = self[label]
+        return after / before
+
+    def memory_ratio(self):
+        return self["working memory"][0] / self["the same with"][0]
+
+
+@pytest.fixture(scope="module")
+def bytecode(tmp_path_factory):
+    """Where bytecode is not kept, compiling the imports again would be half of each run."""
+    if not sys.dont_write_bytecode:
+        return {}
+    folder = tmp_path_factory.mktemp("bytecode")
+    return {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(folder)}
+
+
+@pytest.fixture
+def run(tmp_path, bytecode):
+    def run(name, *args, store="store", env=None):
+        result = subprocess.run(
+            [sys.executable, EXAMPLES / name, "--quick", "--store", store, *args],
+            cwd=tmp_path,
+            env=os.environ | bytecode | (env or {}),
+            capture_output=True,
+            text=True,
+        )
+        assert result.returncode == 0, result.stderr
+        assert "Warning" not in result.stderr
+        report = Report(result.stdout)
+        assert report["records written"][0] > 0
+        assert not list((tmp_path / "store").rglob("*"))
+        return report
+
+    return run
+
+
+def assert_is_picture(path):
+    assert imread(path)[..., :3].std() > 0.1
+
+
+def write_velocities(folder):
+    true = np.full((64, 40), 2000, "<f4")
+    true[:, :6] = 1500
+    true.tofile(folder / "start.bin")
+    true[20:44, 14:24] = 2200
+    true.tofile(folder / "true.bin")
+
+
+def test_fwi_recovers_its_own_model(run, tmp_path):
+    report = run("fwi.py", "--check", "--memory", "1MiB")
+    assert report.ratio("misfit") < 0.3
+    assert report.ratio("velocity error") < 0.95
+    assert report["relative error"][0] < 1e-4
+    assert report.memory_ratio() < 0.2
+    assert_is_picture(tmp_path / "fwi.png")
+
+
+def test_fwi_reads_velocity_files(run, tmp_path):
+    write_velocities(tmp_path)
+    files = "--velocity true.bin --start start.bin --shape 64 40 --spacing 10 --output block.png"
+    report = run("fwi.py", *files.split(), "--strategy", "residuals")
+    assert "32 x 20 cells" in report.text
+    assert report["velocity error"][0] == pytest.approx(200 * np.sqrt(240 / 2560), abs=0.1)
+    assert report.ratio("velocity error") < 0.95
+    assert report.ratio("misfit") < 0.5
+    assert_is_picture(tmp_path / "block.png")
+
+
+def test_fwi_on_zarr(run):
+    report = run("fwi.py", "--compression", "zstd", store="records.zarr")
+    assert report.ratio("misfit") < 0.3
+    assert re.search(r"zarr://.*records\.zarr", report.text)
+
+
+def test_fwi_on_s3(run, s3):
+    report = run("fwi.py", store=s3.uri, env=s3.env)
+    assert report.ratio("misfit") < 0.3
+    assert s3.uri in report.text
+    assert s3.keys() == []
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ("--velocity absent.bin --shape 64 40 --spacing 10", "No such file.*absent.bin"),
+        ("--velocity true.bin --shape 64 41 --spacing 10", "10,240 bytes.*10,496. Check --shape"),
+        ("--velocity zeros.bin --shape 8 8 --spacing 10", "zeros.bin does not hold"),
+        ("--velocity true.bin", "needs --shape and --spacing"),
+        ("--start start.bin", "go with --velocity"),
+        ("--dt 0.1", "unstable.*--dt below"),
+        ("--shots 0", "not a positive number"),
+        ("--output absent/fwi.png", "no folder absent"),
+        ("--output fwi.picture", "--output must end in"),
+        ("--store true.bin/records", "true.bin"),
+        ("--memory 1KiB", "needs at least"),
+    ],
+)
+def test_fwi_explains_bad_input(args, message, tmp_path, monkeypatch, capsys):
+    write_velocities(tmp_path)
+    np.zeros((8, 8), "<f4").tofile(tmp_path / "zeros.bin")
+    monkeypatch.chdir(tmp_path)
+    argv = ["fwi.py", "--quick", "--store", str(tmp_path / "store"), *args.split()]
+    monkeypatch.setattr(sys, "argv", argv)
+    with pytest.raises(SystemExit, match="2"):
+        runpy.run_path(str(EXAMPLES / "fwi.py"), run_name="__main__")
+    assert re.search(f"error: .*{message}", capsys.readouterr().err)
+
+
+def test_custom_vjp(run):
+    report = run("custom_vjp.py")
+    assert report["relative error"][0] < 1e-5
+    assert report["records written"] == report["records read"]
+    assert report["records written"][0] == 100
+    assert report.memory_ratio() < 0.2
+
+
+def test_adaptive_ode(run):
+    report = run("adaptive_ode.py")
+    assert report["relative error"][0] < 1e-10
+    assert report.ratio("misfit") < 0.05
+    assert report["fitted rates"] == pytest.approx(report["true rates"], rel=0.03)
+
+
+def test_four_d_var(run, tmp_path):
+    report = run("four_d_var.py")
+    assert report["relative error"][0] < 1e-4
+    assert report.ratio("cost") < 0.1
+    assert report.ratio("vorticity's error") < 0.9
+    assert report.memory_ratio() < 0.5
+    assert_is_picture(tmp_path / "four_d_var.png")
+
+
+def test_sharded_wave(run):
+    report = run("sharded_wave.py", env={"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"})
+    assert report["devices"][0] == 4
+    assert report["relative error"][0] < 1e-4
+    assert report["records written"][0] % 4 == 0
+    assert report.memory_ratio() < 0.5
