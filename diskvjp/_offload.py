@@ -21,7 +21,7 @@ from ._loops.options import Options, check_options
 from ._planner import DEFAULT_MEMORY_BYTES
 from ._sizes import format_size
 from ._tracing.arguments import freeze, thaw
-from ._tracing.jaxprs import inner_jaxprs, map_equations, map_inner_jaxprs
+from ._tracing.jaxprs import CALLS, inner_jaxprs, map_equations, map_inner_jaxprs
 from ._tracing.trees import Tree, size_bytes
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -31,8 +31,7 @@ _logger = logging.getLogger("diskvjp")
 # A loop matters if it has this share of the heaviest loop's weight, or of the memory budget.
 _SHARE_OF_HEAVIEST = 0.1
 _SHARE_OF_BUDGET = 0.25
-_CHECKPOINTS = ("checkpoint", "remat2", "remat")
-_CONTAINERS = ("jit", "closed_call", "eval_jaxpr", "cond", "shard_map", *_CHECKPOINTS)
+_CONTAINERS = (*CALLS, "cond", "shard_map")
 _KEEP_NO_RESIDUALS = {
     *("add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "fft", "real", "imag", "complex"),
     *("reshape", "squeeze", "transpose", "broadcast_in_dim", "convert_element_type", "copy", "rev"),

@@ -1,4 +1,4 @@
-"""The one primitive that calls the host, and one that corrects a value's type for free.
+"""The one primitive that calls the host.
 
 Unlike `io_callback`, the call declares no effect, so that it may stand wherever a loop may; only
 data dependence orders it. XLA still sees a side effect, and neither merges nor repeats it. It
@@ -6,6 +6,7 @@ lowers to `io_callback`'s own custom call, but skips the copy of each argument i
 which takes 15 times as long as the rest of a small call, and can deadlock a busy thread pool.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,9 +17,8 @@ from jax.experimental import io_callback
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from .._store import warn
+from .._store import before_close, warn
 from .._tracing import compat
-from .._tracing.trees import Tree
 
 HostFunction = Callable[..., Sequence[Any]]
 
@@ -27,21 +27,6 @@ def call_host(function: HostFunction, result_types: Sequence[Any], *args: Any) -
     """Call `function` at run time. Its NumPy arguments are valid only until it returns."""
     results = tuple(jax.core.ShapedArray(aval.shape, aval.dtype) for aval in result_types)
     return _callback_p.bind(*args, function=function, results=results)
-
-
-def retype(tree: Tree, types: Tree) -> Tree:
-    """Declare the axes of a `shard_map` along which values vary. Shapes and dtypes stay."""
-
-    def one(value: Any, aval: Any) -> Any:
-        same = jax.typeof(value).mat == aval.mat
-        return value if same else _retype_p.bind(value, mat=aval.mat)
-
-    return jax.tree.map(one, tree, types)
-
-
-def as_uniform(tree: Tree) -> Tree:
-    """Declare values equal on all shards, for counters that only steer a shard's own loops."""
-    return retype(tree, jax.tree.map(lambda _: jax.core.ShapedArray((), np.int32), tree))
 
 
 def _lower(
@@ -67,17 +52,23 @@ def _lower(
     return mlir.lower_fun(functools.partial(io_callback, callback, shapes))(ctx, *operands)
 
 
+def _await_computations() -> None:
+    """JAX returns before it has computed, so a `with` block may end ahead of its callbacks."""
+    for array in jax.live_arrays():
+        # Whoever uses a failed result gets its error.
+        with contextlib.suppress(RuntimeError, ValueError):
+            array.block_until_ready()
+
+
 def _run_eagerly(*args: Any, **params: Any) -> Any:
     with jax.disable_jit(False):
         return jax.jit(functools.partial(_callback_p.bind, **params))(*args)
 
+
+before_close.append(_await_computations)
 
 _callback_p = Primitive("diskvjp_callback")
 _callback_p.multiple_results = True
 _callback_p.def_impl(_run_eagerly)
 _callback_p.def_abstract_eval(lambda *_, function, results: results)
 mlir.register_lowering(_callback_p, _lower, cacheable=False)
-
-_retype_p = Primitive("diskvjp_retype")
-_retype_p.def_abstract_eval(lambda aval, mat: aval.update(manual_axis_type=mat))
-mlir.register_lowering(_retype_p, lambda _ctx, operand, mat: [operand])

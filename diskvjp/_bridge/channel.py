@@ -4,7 +4,6 @@ Each call takes a token and returns it, which is all that orders the calls. The 
 `HostSweep` that answers them.
 """
 
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -27,14 +26,17 @@ _sweeps: dict[int, HostSweep] = {}
 
 
 class Channel:
-    """Forward: `start`, `put`..., `finish`. Backward: `claim`, `turn`, `get`..., `close`.
+    """The calls of one sweep, in this order.
 
-    Before each `turn` comes `restart`, and if that was asked to replay, `put`s.
+    Forward: `start`, `put` for each segment, `finish`.
+    Backward: `open`, `locate`, `turn`, `get` for each segment, `close`. After a miss it goes back
+    to `locate`. A replay comes before `turn`, as `restart` and then `put` for each segment.
     """
 
     def __init__(self, parcel: Parcel, recording: Recording) -> None:
         self._parcel = parcel
         self._recording = recording
+        self.wants_example = parcel.shards.is_automatic
 
     def start(self) -> Token:
         def start(shard: np.ndarray) -> Sequence[Any]:
@@ -54,50 +56,56 @@ class Channel:
     def finish(self, token: Token) -> jax.Array:
         """Return the run's ticket."""
 
-        @functools.partial(_on_sweep, last=True)
-        def finish(sweep: HostSweep) -> Sequence[Any]:
-            return (sweep.finish(),)
+        def finish(_shard: np.ndarray, token: np.ndarray) -> Sequence[Any]:
+            return (_sweeps.pop(int(token)).finish(),)
 
         ticket = jax.ShapeDtypeStruct((*self._recording.lanes, TICKET_WORDS), np.uint32)
-        return self._parcel.ask(finish, [WORD, ticket], token)[1]
+        return self._parcel.ask(finish, [ticket], token)[0]
 
-    def claim(self, ticket: jax.Array) -> tuple[Token, jax.Array]:
-        """Return a token, and whether the ticket's run is there."""
+    def open(self, ticket: jax.Array) -> Token:
+        def open(shard: np.ndarray, ticket: np.ndarray) -> Sequence[Any]:
+            return (_enrol(HostSweep(self._recording, int(shard), ticket)),)
 
-        def claim(shard: np.ndarray, ticket: np.ndarray) -> Sequence[Any]:
-            sweep = HostSweep(self._recording, int(shard), ticket)
-            return _enrol(sweep), np.bool_(sweep.has_records)
+        return self._parcel.ask(open, [WORD], ticket)[0]
 
-        token, found = self._parcel.ask(claim, [WORD, _FLAG], ticket)
+    def locate(self, token: Token) -> tuple[Token, jax.Array]:
+        """Return the token, and whether the ticket's run is there and, so far, intact."""
+        locate = _on_sweep(lambda sweep: (np.bool_(sweep.locate()),))
+        token, found = self._parcel.ask(locate, [WORD, _FLAG], token)
         return token, self._parcel.everywhere(found)
 
-    def restart(self, token: Token, replay: jax.Array, segments: jax.Array) -> Token:
-        """If `replay`, begin to record again, or raise if that has been tried."""
-
-        @_on_sweep
-        def restart(sweep: HostSweep, replay: np.ndarray, segments: np.ndarray) -> None:
-            if replay:
-                sweep.begin(int(segments))
-
-        return self._parcel.ask(restart, [WORD], token, replay, segments)[0]
+    def restart(self, token: Token, segments: jax.Array) -> Token:
+        """Begin to record again, or raise if that has been tried."""
+        restart = _on_sweep(lambda sweep, segments: sweep.begin(int(segments)))
+        return self._parcel.ask(restart, [WORD], token, segments)[0]
 
     def turn(self, token: Token, segments: jax.Array) -> Token:
         turn = _on_sweep(lambda sweep, segments: sweep.turn(int(segments)))
         return self._parcel.ask(turn, [WORD], token, segments)[0]
 
-    def get(self, token: Token, index: jax.Array) -> tuple[Token, jax.Array, Tree]:
-        """Return the token, whether the record is intact, and the record or else zeros."""
+    def get(self, token: Token, index: jax.Array, like: Tree) -> tuple[Token, jax.Array, Tree]:
+        """Return the token, whether the record is intact, and the record or else zeros.
+
+        If `wants_example`, the record is sharded `like` one that was put.
+        """
 
         @_on_sweep
         def get(sweep: HostSweep, index: np.ndarray) -> Sequence[Any]:
             intact, arrays = sweep.get(int(index))
             return np.bool_(intact), *arrays
 
-        (token, intact), record = self._parcel.fetch(get, [WORD, _FLAG], token, index)
+        (token, intact), record = self._parcel.fetch(get, [WORD, _FLAG], token, index, like=like)
         return token, self._parcel.everywhere(intact), record
 
-    def close(self, token: Token) -> None:
-        self._parcel.ask(_on_sweep(lambda _: None, last=True), [WORD], token)
+    def close(self, token: Token, done: jax.Array) -> Token:
+        """End the sweep if it is `done`. The token must be used, or JAX drops the call."""
+
+        def close(_shard: np.ndarray, token: np.ndarray, done: np.ndarray) -> Sequence[Any]:
+            if done:
+                _sweeps.pop(int(token)).close()
+            return (token.copy(),)
+
+        return self._parcel.ask(close, [WORD], token, done)[0]
 
 
 def _enrol(sweep: HostSweep) -> np.uint32:
@@ -106,7 +114,7 @@ def _enrol(sweep: HostSweep) -> np.uint32:
     return np.uint32(token)
 
 
-def _on_sweep(action: Callable[..., Sequence[Any] | None], last: bool = False) -> Any:
+def _on_sweep(action: Callable[..., Sequence[Any] | None]) -> Any:
     """Return a host function that acts on a token's sweep, and closes the sweep if that raises."""
 
     def function(_shard: np.ndarray, token: np.ndarray, *args: np.ndarray) -> Sequence[Any]:
@@ -116,8 +124,6 @@ def _on_sweep(action: Callable[..., Sequence[Any] | None], last: bool = False) -
         except BaseException:
             _sweeps.pop(number).close(failed=True)
             raise
-        if last:
-            _sweeps.pop(number).close()
         return np.uint32(number), *(results or ())
 
     return function

@@ -10,7 +10,8 @@ from jax import P
 
 from .._store import Layout
 from .._tracing.trees import Tree
-from .callback import HostFunction, retype
+from .callback import HostFunction
+from .marks import insulate, retype, shard_like
 from .shards import Shards
 from .wire import Wire
 
@@ -55,12 +56,18 @@ class Parcel:
         def local(args: Sequence[Any], leaves: list[Any]) -> list[Any]:
             return self._call(function, result_types, [*args, *self.wire.encode(leaves)])
 
-        return self.shards.on_each(local, (P(), self._specs), P())(args, jax.tree.leaves(tree))
+        leaves = jax.tree.leaves(tree)
+        if self.shards.is_automatic:
+            leaves = list(map(insulate, leaves))
+        return self.shards.on_each(local, (P(), self._specs), P())(args, leaves)
 
     def fetch(
-        self, function: HostFunction, result_types: Sequence[Any], *args: Any
+        self, function: HostFunction, result_types: Sequence[Any], *args: Any, like: Tree = None
     ) -> tuple[list[Any], Tree]:
-        """Call `function(shard, *args)`, which returns its small results and then the arrays."""
+        """Call `function(shard, *args)`, which returns its small results and then the arrays.
+
+        Automatic sharding divides the arrays `like` these, if given, and else as they are stored.
+        """
         count = len(result_types)
 
         def on_host(*args: Any) -> Sequence[Any]:
@@ -73,7 +80,10 @@ class Parcel:
 
         results, leaves = self.shards.on_each(local, (P(),), (P(), self._specs))(args)
         tree = jax.tree.unflatten(jax.tree.structure(self.types), leaves)
-        return results, retype(tree, self.types)
+        tree = retype(tree, self.types)
+        if like is not None:
+            tree = jax.tree.map(shard_like, tree, like)
+        return results, tree
 
     def everywhere(self, flag: jax.Array) -> jax.Array:
         return self.shards.on_each(self.shards.everywhere, (P(),), P())(flag)

@@ -23,7 +23,8 @@ from jax.sharding import AbstractMesh
 from .._errors import StoreError
 from .._tracing.staged import stage
 from .._tracing.trees import zeros
-from .callback import HostFunction, as_uniform, call_host
+from .callback import HostFunction, call_host
+from .marks import as_uniform
 
 WORD = jax.ShapeDtypeStruct((), np.uint32)
 
@@ -51,6 +52,10 @@ class Shards:
         alone = set(mesh.manual_axes) - set(collective_axes)
         coupled = (name for name, size in mesh.shape.items() if name not in alone and size > 1)
         return cls(mesh, tuple(coupled))
+
+    @property
+    def is_automatic(self) -> bool:
+        return self._devices(self.mesh.auto_axes) > 1
 
     def spec(self, aval: Any, first_axis: int = 0) -> P:
         """Return how a leaf is divided among the devices.

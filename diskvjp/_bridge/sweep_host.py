@@ -44,7 +44,6 @@ class HostSweep:
         self._bar: Any = None
         self._writing: Run | None = None
         self._reader: Reader | None = None
-        self._replaces: int | None = None
         self._trouble: str | None = None
         self._is_dead = ticket is not None and not tickets.live_lanes(ticket).any()
         self._has_had_run = ticket is not None and bool(ticket[..., 0].any())
@@ -55,13 +54,19 @@ class HostSweep:
             named = tickets.named_run(ticket, recording.lanes)
         self._contents = (named and find_contents(named[0])) or recording.store.contents()
         self._runs = self._contents.runs
-        if ticket is not None and named and named[0] == self._contents.id:
-            self._reader = self._runs.claim(named[1], self._signature)
-            # A replay with dead lanes has only zeros to start them from, so it stands in for nothing.
-            self._replaces = named[1] if tickets.live_lanes(ticket).all() else None
+        self._number = named[1] if named and named[0] == self._contents.id else None
+        self._has_looked = False
+        # A replay has only zeros to start dead lanes from, so then it stands in for no other run.
+        all_live = ticket is not None and tickets.live_lanes(ticket).all()
+        self._replaces = self._number if all_live else None
 
-    @property
-    def has_records(self) -> bool:
+    def locate(self) -> bool:
+        """Return whether there are records to read. If asked again, one of them has been lost."""
+        if self._has_looked:
+            return False
+        self._has_looked = True
+        if self._number is not None:
+            self._reader = self._runs.claim(self._number, self._signature)
         return self._is_dead or self._reader is not None
 
     def begin(self, segments: int | None) -> None:
@@ -94,6 +99,7 @@ class HostSweep:
         run, self._writing = self._writing, None
         assert run is not None
         self._runs.end(run)
+        self.close()
         return tickets.issue(self._contents.id, run.number, self._recording.lanes)
 
     def turn(self, segments: int) -> None:
@@ -101,6 +107,7 @@ class HostSweep:
         if self._writing is not None:
             self._reader, self._writing = self._runs.end(self._writing, and_read=True), None
             self._is_dead = False
+            self._runs.stop_replaying(self._number)
         self._show("backward", segments)
 
     def get(self, index: int) -> tuple[bool, list[np.ndarray]]:
@@ -109,7 +116,7 @@ class HostSweep:
             try:
                 arrays = self._runs.read(self._reader, index)
             except StoreError as cause:
-                self._trouble = f"record {index} of {self._reader.run.name} is lost: {cause}"
+                self._trouble = f"record {index} of run {self._reader.run.name} is lost: {cause}"
             else:
                 self._advance_bar()
                 return True, arrays
@@ -117,10 +124,14 @@ class HostSweep:
 
     def close(self, failed: bool = False) -> None:
         self._show(None, None)
+        if self._reader is None:
+            self._runs.stop_replaying(self._number)
         self._stop_reading(damaged=failed)
         if self._writing is not None:
             self._runs.discard(self._writing)
-        self._runs.traffic.failures.clear() if failed else self._runs.warn_of_failures()
+        if failed:
+            self._runs.traffic.failures.clear()  # The error says it all.
+        self._runs.warn_of_failures()
 
     def _stop_reading(self, damaged: bool) -> None:
         if self._reader is not None:

@@ -13,8 +13,8 @@ from jax import lax
 from .._store import LOSSLESS, Layout, Leaf
 from .._tracing import compat
 from . import lossy
-from .callback import as_uniform
 from .lossy import LOSSY
+from .marks import as_uniform
 
 
 def check_compression(compression: str | None) -> None:

@@ -117,7 +117,7 @@ def reversed_adjoint(adjoint: Adjoint, moving: Inputs, moving_back: Inputs) -> A
     Transposed, the backward sweep runs forward in time, so it joins the forward step. That step
     runs before any value of the backward carry is known, which a linear step does not need. The
     new backward step computes that carry again, and pulls back through both old steps. Nothing
-    assumes a symmetric Hessian, which `stop_gradient` or a scaled cotangent would break.
+    assumes a symmetric Hessian, which a custom rule that scales its cotangent would break.
 
     The new forward step takes `(consts, (carry, pull_carry), (xs, back_xs, pull_ys))`, where the
     pulls are cotangents of the backward step's outputs. The new backward carry is the old one and

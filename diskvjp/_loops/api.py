@@ -156,4 +156,4 @@ def plan(
         return Plan("carries", 0, 1, (), 0, 0, 0, 0, 0, 0, 0, 0)
     inputs = group(eqn, eqn.invars)
     moving = mask_from(inputs, [jnp.issubdtype(var.aval.dtype, jnp.inexact) for var in eqn.invars])
-    return plan_of(taped(loop_of(eqn, options), moving).loop, ())
+    return plan_of(taped(loop_of(eqn, options), moving).loop)

@@ -57,6 +57,7 @@ class Loop:
         step: From `Inputs` to `Outputs`, or to `Taped` for the forward half of an `Adjoint`.
         cond: From `Inputs`, with no `xs`, to whether the loop goes on: in each lane, if `masked`.
         masked: Lanes stop at different steps, so the step takes `(alive, xs)` as its `xs`.
+        lanes: The sizes of the `vmap`s that the step has been through, outermost first.
     """
 
     step: Staged
@@ -66,6 +67,7 @@ class Loop:
     unroll: int
     options: Options
     masked: bool = False
+    lanes: tuple[int, ...] = ()
 
     @property
     def types(self) -> Inputs:
@@ -201,8 +203,8 @@ def batched_loop(loop: Loop, axis: Axis, batched: Inputs, diverging: bool) -> Li
         axes = leading_axes((step.inputs._replace(xs=()),))
         mapped = axis.vmap(cond, axes, 0 if diverging else None)
         cond = stage(mapped, *axis.add_to(cond.in_types, axes))
-    masked = loop.masked or diverging
-    return Lifted(dataclasses.replace(loop, step=step.value, cond=cond, masked=masked), *step[1:])
+    changes: Any = {"masked": loop.masked or diverging, "lanes": (axis.size, *loop.lanes)}
+    return Lifted(dataclasses.replace(loop, step=step.value, cond=cond, **changes), *step[1:])
 
 
 @memoized

@@ -19,7 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.lax import scan
 
-from .._bridge.callback import retype
+from .._bridge.marks import retype
 from .._bridge.shards import Shards
 from .._bridge.tickets import NO_RUN
 from .._tracing.compat import named_axes
@@ -163,7 +163,7 @@ class Record(_OnLoop):
         unused, unused_receipt = self.unused or nothing_of(self.out_types)
         if unused_receipt.ticket and not loop.masked:
             return self._without_recording(args)
-        sweeps = Sweeps(loop, plan_of(loop, lanes), open_channel(loop, lanes, loop.effects), args)
+        sweeps = Sweeps(loop, plan_of(loop), open_channel(loop, lanes, loop.effects), args)
         outputs, *receipt = sweeps.forward(mask_of(drop(self._result_types.ys, unused.ys)))
         return outputs, retype(Receipt(*receipt), self.receipt_types)
 
@@ -218,7 +218,7 @@ class Backward(_OnLoop):
     def run(self, args: Inputs, receipt: Receipt, back: Inputs) -> Outputs:
         loop, lanes = self.loop, self.lanes
         channel = open_channel(loop, lanes, self.effects)
-        sweeps = Sweeps(loop, plan_of(loop, lanes), channel, args, receipt.trips)
+        sweeps = Sweeps(loop, plan_of(loop), channel, args, receipt.trips)
         return sweeps.backward(self.adjoint.backward, receipt.ticket, back)
 
     def jvp(self, args: Tree, tangents: Tree) -> tuple[Outputs, Outputs]:

@@ -22,16 +22,16 @@ _logger = logging.getLogger("diskvjp")
 
 
 @memoized
-def plan_of(loop: Loop, lanes: tuple[int, ...]) -> Plan:
+def plan_of(loop: Loop) -> Plan:
     """Plan once for both sweeps. This happens after batching, so the sizes include every lane."""
     parts, options = take_apart(loop), loop.options
     shards = Shards.of(loop.types)
     share = lambda types: size_bytes(jax.tree.map(shards.share, types))
-    stored = lambda types: _parcel(loop, lanes, types, shards).layout.size_bytes
+    stored = lambda types: _parcel(loop, types, shards).layout.size_bytes
     traffic = options.store.contents().runs.traffic
     work = count_work(parts.step.jaxpr)
-    carry = share(loop.types.carry)
-    devices = size_bytes(loop.types.carry) / carry if carry else 1
+    carry = share(parts.step.out_types.carry)
+    devices = size_bytes(parts.step.out_types.carry) / carry if carry else 1
     problem = Problem(
         length=loop.length,
         carry_bytes=share(parts.carry_types),
@@ -56,13 +56,13 @@ def plan_of(loop: Loop, lanes: tuple[int, ...]) -> Plan:
 
 
 def open_channel(loop: Loop, lanes: tuple[int, ...], effects: frozenset[Any]) -> Channel:
-    """Return the channel for a sweep whose steps have `effects`."""
-    parts, plan, options = take_apart(loop), plan_of(loop, lanes), loop.options
+    """Return the channel for a sweep whose ticket has `lanes`, and whose steps have `effects`."""
+    parts, plan, options = take_apart(loop), plan_of(loop), loop.options
     shards = Shards.of(loop.types, named_axes(effects))
     if plan.strategy == "carries":
-        parcel = _parcel(loop, lanes, parts.carry_types, shards)
+        parcel = _parcel(loop, parts.carry_types, shards)
     else:
-        parcel = _parcel(loop, lanes, parts.stored_types, shards, plan.segment_length)
+        parcel = _parcel(loop, parts.stored_types, shards, plan.segment_length)
     signature = _identity(loop), lanes
     return Channel(
         parcel,
@@ -76,12 +76,10 @@ def _identity(_loop: Loop) -> object:
     return object()
 
 
-def _parcel(
-    loop: Loop, lanes: tuple[int, ...], types: Tree, shards: Shards, steps: int | None = None
-) -> Parcel:
+def _parcel(loop: Loop, types: Tree, shards: Shards, steps: int | None = None) -> Parcel:
     """Return the parcel for leaves of `types`, or for stacks of them if `steps` is given."""
     stacked = int(steps is not None)
-    outer_ndims = [stacked + _lane_axes(aval.shape, lanes) for aval in jax.tree.leaves(types)]
+    outer_ndims = [stacked + _lane_axes(aval.shape, loop.lanes) for aval in jax.tree.leaves(types)]
     types = types if steps is None else stacked_types(types, steps)
     return Parcel(types, outer_ndims, shards, loop.options.compression, first_axis=stacked)
 

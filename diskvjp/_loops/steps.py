@@ -6,8 +6,9 @@ from typing import Any
 import jax
 
 from .._tracing import compat
+from .._tracing.jaxprs import forwarded_inputs
 from .._tracing.staged import Staged, memoized, stage
-from .._tracing.trees import Mask, Tree, fill, keep, mask_from, mask_of, nothing_of
+from .._tracing.trees import Mask, Tree, drop, fill, keep, mask_from, mask_of, nothing_of
 from .adjoint import Taped
 from .loop import Inputs, Loop
 
@@ -17,12 +18,14 @@ class Parts:
     """A step's residuals come from three places, and only the last is ever stacked or written.
 
     Attributes:
-        hoist: From the loop's constants to `step`'s, and to the residuals that no step changes.
+        fixed: The inputs that no step changes: the constants, and what the carry passes through.
+        hoist: From those to `step`'s constants, and to the residuals that depend on them alone.
         step: The rest of the step. Its residuals are those that must be stored, each once.
         sources: For each other residual, its position among the leaves of `(xs, stored)`.
         needed: The leaves of the carry that stored residuals depend on, in this step or later.
     """
 
+    fixed: Inputs
     hoist: Staged
     step: Staged
     sources: Tree
@@ -47,25 +50,26 @@ class Parts:
 
 @memoized
 def take_apart(loop: Loop) -> Parts:
-    types, out_types = loop.types, loop.step.out_types
-    varying = (types.carry, types.xs)
+    fixed = _fixed_inputs(loop)
+    types = drop(loop.types, fixed)
+    out_types = loop.step.out_types._replace(carry=types.carry)
     force = mask_of(out_types)._replace(
         residuals=jax.tree.map(lambda _: False, out_types.residuals)
     )
     found = []
 
-    def hoisted(consts: Tree) -> tuple[Tree, Tree]:
+    def hoisted(fixed_args: Inputs) -> tuple[Tree, Tree]:
         def function(*leaves: Any) -> list[Any]:
-            carry, xs = jax.tree.unflatten(jax.tree.structure(varying), leaves)
-            return jax.tree.leaves(loop.step(Inputs(consts, carry, xs)))
+            args = fill(jax.tree.unflatten(jax.tree.structure(types), leaves), fixed_args)
+            return jax.tree.leaves(keep(loop.step(args), out_types))
 
         known, jaxpr, values = compat.evaluate_known(
-            function, jax.tree.leaves(varying), jax.tree.leaves(force)
+            function, jax.tree.leaves(types), jax.tree.leaves(force)
         )
         found.append(jaxpr)
         return tuple(values), jax.tree.unflatten(jax.tree.structure(out_types), known).residuals
 
-    hoist, jaxpr = stage(hoisted, types.consts), found[0]
+    hoist, jaxpr = stage(hoisted, keep(loop.types, fixed)), found[0]
     shared_types, constant_types = hoist.out_types
 
     kept = len(jax.tree.leaves(out_types[:2]))
@@ -88,7 +92,16 @@ def take_apart(loop: Loop) -> Parts:
     needed = nothing_of(types.carry)
     while (more := fill(needed, mask_of(_rerun(step, needed, True).in_types[0].carry))) != needed:
         needed = more
-    return Parts(hoist, step, jax.tree.map(locate, out_types.residuals, constant_types), needed)
+    located = jax.tree.map(locate, out_types.residuals, constant_types)
+    return Parts(fixed, hoist, step, located, needed)
+
+
+def _fixed_inputs(loop: Loop) -> Inputs:
+    types = loop.types
+    first, count = len(jax.tree.leaves(types.consts)), len(jax.tree.leaves(types.carry))
+    origins = forwarded_inputs(loop.step.jaxpr)
+    passed = mask_from(types.carry, [origins[at] == first + at for at in range(count)])
+    return Inputs(mask_of(types.consts), passed, nothing_of(types.xs))
 
 
 def _rerun(step: Staged, needed: Mask, with_residuals: bool) -> Staged:

@@ -6,7 +6,7 @@ segments last to first. It reads a record, makes the residuals again if it got a
 the backward step over them in reverse.
 
 Every inner loop has bounds that are computed at run time. So no step is padding, the last segment
-needs no code of its own, and a loop of zero trips stands in for a branch, which would copy arrays.
+needs no code of its own, and skipping a segment needs no branch, which would copy the cotangents.
 
 Records are a cache. If one is missing or damaged, its segment runs zero steps, the whole forward
 sweep is replayed from the loop's inputs, and the backward sweep goes on where it stopped.
@@ -23,8 +23,8 @@ import numpy as np
 from jax import lax
 from jax.lax import fori_loop, while_loop
 
-from .._bridge.callback import as_uniform, retype
 from .._bridge.channel import Channel, Token
+from .._bridge.marks import as_uniform, retype
 from .._planner import Plan
 from .._tracing.staged import Staged
 from .._tracing.trees import (
@@ -70,7 +70,9 @@ class Sweeps:
     ) -> None:
         self._loop, self._plan, self._channel, self._args = loop, plan, channel, args
         self._parts = take_apart(loop)
-        self._shared, self._constant_residuals = self._parts.hoist(args.consts)
+        self._shared, self._constant_residuals = self._parts.hoist(
+            args._replace(xs=self._parts.fixed.xs)
+        )
         self._trips = as_uniform(trips)
         self._writes_carries = plan.strategy == "carries"
         self._taped_steps = plan.levels[-1] if plan.levels else plan.segment_length
@@ -80,13 +82,15 @@ class Sweeps:
         loop, types = self._loop, self._parts.step.out_types
         stored = nothing_of(types.residuals) if self._writes_carries else mask_of(types.residuals)
         step = self._parts.step.only(Taped(mask_of(types.carry), wanted_ys, stored))
-        state = self._start(step, self._args.carry)
+        state = self._start(step, keep(self._args.carry, types.carry))
         if loop.cond is not None:
             alive = self._alive(state.carry)
             state = state._replace(alive=alive, trips=jnp.zeros_like(alive, np.int32))
         stop = jnp.int32(_MOST_STEPS if loop.length is None else loop.length)
         token, state = self._record(step, self._channel.start(), state, stop)
-        outputs = Outputs(state.carry, fill(state.ys, zeros(loop.stack(types.ys))))
+        outputs = fill(
+            Outputs(state.carry, state.ys), Outputs(self._args.carry, zeros(loop.stack(types.ys)))
+        )
         return outputs, self._channel.finish(token), state.trips
 
     def backward(self, step: Staged, ticket: jax.Array, cotangents: Inputs) -> Outputs:
@@ -102,28 +106,30 @@ class Sweeps:
             return Outputs(carry, _set(back.ys, self._position(at), ys))
 
         def read_segment(state: Tree) -> Tree:
-            token, _, left, back, stacks = state
-            token, intact, record = channel.get(token, left - 1)
+            _, token, left, back, stacks = state
+            token, intact, record = channel.get(token, left - 1, example)
             start = (left - 1) * length
             stop = start + jnp.where(intact, jnp.minimum(length, steps - start), 0)
             if self._writes_carries:
                 back, stacks = self._recompute(undo_step, start, stop, record, back, stacks)
             else:
                 back = self._unwind(undo_step, start, stop, record, back)
-            return token, intact, left - intact.astype(np.int32), back, stacks
+            return intact, token, left - intact.astype(np.int32), back, stacks
 
         def attempt(state: Tree) -> Tree:
-            token, intact, left, back = state
-            token = channel.restart(token, ~intact, segments)
-            token = channel.turn(self._replay(token, jnp.where(intact, 0, steps)), left)
-            state = token, jnp.bool_(True), left, back, self._stacks()
-            return while_loop(lambda state: state[1] & (state[2] > 0), read_segment, state)[:-1]
+            _, token, left, back = state
+            token, found = channel.locate(token)
+            replay = lambda token: self._replay(channel.restart(token, segments), steps)
+            token = channel.turn(lax.cond(found, lambda token: token, replay, token), left)
+            state = jnp.bool_(True), token, left, back, self._stacks()
+            reading = lambda state: state[0] & (state[2] > 0)
+            _, token, left, back, _ = while_loop(reading, read_segment, state)
+            return left > 0, channel.close(token, left == 0), left, back
 
+        example = self._example_record() if channel.wants_example else None
         back = Outputs(cotangents.carry, zeros(loop.stack(step.out_types.ys)))
-        state = *channel.claim(ticket), segments, back
-        token, _, _, back = while_loop(lambda state: state[2] > 0, attempt, state)
-        channel.close(token)
-        return back
+        state = jnp.bool_(True), channel.open(ticket), segments, back
+        return while_loop(lambda state: state[0], attempt, state)[-1]
 
     def _record(
         self, step: Staged, token: Token, state: _Forward, stop: Index
@@ -250,6 +256,13 @@ class Sweeps:
         checkpoints = [stacked_types(self._parts.carry_types, count) for count in counts]
         return zeros((*checkpoints, stacked_types(self._parts.stored_types, self._taped_steps)))
 
+    def _example_record(self) -> Tree:
+        """Return a record for XLA to infer shardings from. Its values are never computed."""
+        carry = keep(self._args.carry, self._parts.needed)
+        taping = self._parts.rerun(with_residuals=True)
+        state = self._advance(taping, self._start(taping, carry), jnp.int32(1))
+        return state.carry if self._writes_carries else state.tape
+
     def _step(self, step: Staged, carry: Tree, at: Index, alive: jax.Array | None = None) -> Taped:
         return step(Inputs(self._shared, carry, self._slices(self._args.xs, at, alive)))
 
@@ -264,7 +277,7 @@ class Sweeps:
         return (self._loop.length or 0) - 1 - at if self._loop.reverse else at
 
     def _alive(self, carry: Tree) -> jax.Array:
-        return as_uniform(self._loop.goes_on(self._args.consts, carry))
+        return as_uniform(self._loop.goes_on(self._args.consts, fill(carry, self._args.carry)))
 
 
 def _goes_on(state: _Forward, stop: Index) -> jax.Array:

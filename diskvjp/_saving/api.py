@@ -104,7 +104,9 @@ def _cotangent_cargo(cargo: Cargo) -> Cargo:
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _save(cargo: Cargo, store: Choice, leaves: Tree) -> tuple[jax.Array, jax.Array]:
     address, token = handle_types(Shards.of(cargo.types))
-    return _transfer(Save, cargo, (), address, store)(leaves), zeros(token)
+    words = _transfer(Save, cargo, (), address, store)(leaves)
+    # From the address, so that under `vmap` each lane has a token, and so a cotangent, of its own.
+    return words, zeros(token) * words[0].astype(token.dtype)
 
 
 def _save_forward(cargo: Cargo, store: Choice, leaves: Tree) -> Tree:

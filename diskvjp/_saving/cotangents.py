@@ -54,11 +54,10 @@ def collect(handle: Address, total: np.ndarray) -> list[Address]:
         codes = np.array([entry.code for entry in pending], np.float64).reshape(-1, CODE_WORDS)
         for chosen in _guesses(codes, total) if np.isfinite(total).all() else ():
             if np.array_equal(codes[chosen].sum(axis=0), total):
-                if not (rest := [entry for entry, taken in zip(pending, chosen) if not taken]):
+                taken = [pending.pop(at).cotangent for at in reversed(chosen)]
+                if not pending:
                     del _pending[handle]
-                else:
-                    _pending[handle] = rest
-                return [entry.cotangent for entry, taken in zip(pending, chosen) if taken]
+                return taken
     raise StoreError(
         "The cotangent of a handle does not match the loads that were made of it, so there is no "
         "gradient. Pass handles around unchanged, and let one backward pass over a handle that is "
@@ -67,15 +66,15 @@ def collect(handle: Address, total: np.ndarray) -> list[Address]:
 
 
 def _guesses(codes: np.ndarray, total: np.ndarray) -> Iterator[np.ndarray]:
-    """Yield likely subsets: all, those of one rank, the newest, and what linear algebra finds."""
+    """Yield likely subsets, of all codes and of those of one rank, as indices."""
     count = int(total[0])
-    everything = np.ones(len(codes), bool)
-    for among in (everything, codes[:, 1] * count == total[1]):
-        yield among
-        yield among & (np.cumsum(among[::-1])[::-1] <= count)
-        if count == 1:
-            yield (codes == total).all(axis=1)
-        if 0 < among.sum() < CODE_WORDS:
-            chosen = np.zeros_like(among)
-            chosen[among] = np.linalg.lstsq(codes[among].T, total)[0] > 0.5
-            yield chosen
+    if count < 1:
+        return
+    for among in (np.arange(len(codes)), np.flatnonzero(codes[:, 1] * count == total[1])):
+        # One backward pass leaves its codes side by side.
+        running = np.cumsum(np.vstack([np.zeros(CODE_WORDS), codes[among]]), axis=0)
+        for start in np.flatnonzero((running[count:] - running[:-count] == total).all(axis=1)):
+            yield among[start : start + count]
+        # Passes that ran at the same time can be told apart while their codes are independent.
+        if 0 < len(among) < CODE_WORDS:
+            yield among[np.linalg.lstsq(codes[among].T, total)[0] > 0.5]

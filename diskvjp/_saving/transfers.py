@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._bridge.callback import retype
 from .._bridge.choice import Choice
+from .._bridge.marks import retype
 from .._bridge.parcel import Parcel
 from .._bridge.shards import Shards
 from .._tracing.op import Batching, Op

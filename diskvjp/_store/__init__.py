@@ -7,7 +7,7 @@ from .layout import LOSSLESS, Layout, Leaf
 from .reader import Reader
 from .records import Run, Stats
 from .runs import Runs, warn
-from .store import Contents, Store, find_contents, open_store
+from .store import Contents, Store, before_close, find_contents, open_store
 from .traffic import records_in_flight
 
 __all__ = [
@@ -20,6 +20,7 @@ __all__ = [
     "Runs",
     "Stats",
     "Store",
+    "before_close",
     "find_contents",
     "open_store",
     "records_in_flight",

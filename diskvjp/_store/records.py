@@ -66,7 +66,7 @@ class Run:
 
     @property
     def name(self) -> str:
-        return f"run-{self.number}"
+        return str(self.number)
 
 
 @dataclasses.dataclass(eq=False, slots=True)

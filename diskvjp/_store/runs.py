@@ -20,6 +20,7 @@ from .reader import Reader
 from .records import Run
 from .traffic import Traffic
 
+_PATIENCE_SECONDS = 2.0
 _PILE_OF_RUNS = 256
 _PILE_OF_LARGE_RUNS = 16
 
@@ -31,10 +32,11 @@ class Runs:
         self.traffic = Traffic(backend, max_bytes, buffer_bytes, self._evict)
         self.location = backend.location
         self.closed = False
-        self._lock = threading.RLock()
+        self._lock = threading.Condition()
         self._numbers = itertools.count(1)
         self._all: dict[int, Run] = {}
         self._readable: dict[int, Run] = {}
+        self._replaying: dict[int, Run | None] = {}
         self._readers: set[Reader] = set()
         self._warned_of_pile = False
 
@@ -56,6 +58,8 @@ class Runs:
             number = next(self._numbers)
             run = Run(number, layout, signature, users=1, pinned=pinned, replaces=replaces)
             self._all[number] = run
+            if replaces:
+                self._replaying[replaces] = run
         return run
 
     def write(self, run: Run, index: int, arrays: Sequence[np.ndarray]) -> None:
@@ -77,16 +81,28 @@ class Runs:
         return None
 
     def claim(self, number: int, signature: Hashable) -> Reader | None:
-        """Return a reader for a finished run or its replay, if there is one with this signature."""
+        """Return a reader for a finished run or its replay, if there is one with this signature.
+
+        A caller that gets none is expected to replay, and others wait for that or for its call of
+        `stop_replaying`.
+        """
         self.check_open()
         with self._lock:
+            self._await_replay(number)
             run = self._readable.get(number)
             if run is None or run.signature != signature:
+                self._replaying[number] = None
                 return None
             if not run.replaces:
                 del self._readable[number]
             run.users += 1
             return self.reader(run)
+
+    def stop_replaying(self, number: int | None) -> None:
+        with self._lock:
+            if number in self._replaying:
+                del self._replaying[number]
+                self._lock.notify_all()
 
     def reader(self, run: Run) -> Reader:
         reader = Reader(self.traffic, run)
@@ -142,8 +158,8 @@ class Runs:
     def check_open(self) -> None:
         if self.closed:
             raise StoreError(
-                f"The store at {self.location} is closed. Keep it open until the results that use "
-                "it are ready (jax.block_until_ready), or open another."
+                f"The store at {self.location} is closed. Keep it open for as long as functions "
+                "and pullbacks that use it are called, or open another."
             )
 
     def warn_of_failures(self) -> None:
@@ -156,6 +172,14 @@ class Runs:
                 f"In the store at {self.location}, {failure}. A loop will run forward again to "
                 "make up for it; a load of a lost record will raise."
             )
+
+    def _await_replay(self, number: int) -> None:
+        """Wait only while the replay advances, as it may need the very thread that waits here."""
+        written = lambda: len(run.records) if (run := self._replaying.get(number)) else 0
+        before = -1
+        while number in self._replaying and written() > before:
+            before = written()
+            self._lock.wait_for(lambda: number not in self._replaying, _PATIENCE_SECONDS)
 
     def _check_fits(self, size_bytes: int) -> None:
         limits = {

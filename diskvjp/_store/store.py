@@ -9,7 +9,7 @@ import numbers
 import os
 import secrets
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from .._backends import normalize_uri, open_backend, redact
@@ -38,6 +38,9 @@ class Contents:
 _lock = threading.RLock()
 _open: dict[int, Contents] = {}
 _exiting = threading.Event()
+
+before_close: list[Callable[[], None]] = []
+"""Functions by which a higher layer waits for its work, which may still need a store."""
 
 
 class Store:
@@ -72,7 +75,13 @@ class Store:
         self.flush()
 
     def close(self) -> None:
-        """Remove all that the store created. Computations that use it must have finished."""
+        """Wait for computations that are under way, and remove all that the store created."""
+        if not self._closed and self._pid == os.getpid():
+            for wait in before_close:
+                wait()
+        self._close_now()
+
+    def _close_now(self) -> None:
         with _lock:
             self._closed = True
             contents = self._opened if self._pid == os.getpid() else None
@@ -83,8 +92,11 @@ class Store:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:
+            self.close()
+        else:
+            self._close_now()
 
     def __repr__(self) -> str:
         return f"<{'closed ' * self._closed}Store {redact(self._settings.uri)}>"

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 from jax.extend import linear_util
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, set_current_trace
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, Var, set_current_trace
 from jax.interpreters import mlir
 from jax.interpreters import partial_eval as pe
 
@@ -119,7 +119,7 @@ def register_checkpoint_rule(
         early = rule([not flag for flag in unknown], eqn)
         known_outputs = set(early.outvars) if early else set()
         saved = [var for var, flag in zip(eqn.invars, present, strict=True) if not flag]
-        saved = [var for var in saved if isinstance(var, jax.extend.core.Var)]
+        saved = [var for var in saved if isinstance(var, Var)]
         unknown_outputs = [var not in known_outputs for var in eqn.outvars]
         return early, eqn, unknown_outputs, [True] * len(eqn.outvars), saved
 
@@ -146,6 +146,15 @@ def emit_callback(
         returns_token=False,
     )
     return results
+
+
+def emit_sharding_barrier(operand: Any) -> Any:
+    """Lower to an identity through which the partitioner propagates no sharding."""
+    from jax.extend.mlir.dialects import sdy
+
+    if not getattr(jax.config, "jax_use_shardy_partitioner", True):
+        return operand
+    return sdy.PropagationBarrierOp(operand, mlir.i32_attr(0)).result
 
 
 def x64_is_global() -> bool:

@@ -7,6 +7,9 @@ from jax.extend.core import Jaxpr, JaxprEqn
 
 from . import compat
 
+CALLS = ("jit", "closed_call", "eval_jaxpr", "checkpoint", "remat2")
+"""The primitives that only call a jaxpr."""
+
 _CALLBACKS = ("io_callback", "debug_callback", "debug_print")
 
 
@@ -44,6 +47,17 @@ def map_equations(jaxpr: Jaxpr, change: Callable[[JaxprEqn], JaxprEqn]) -> Jaxpr
     """Return `jaxpr` with its equations changed, or itself if none was."""
     eqns = [change(eqn) for eqn in jaxpr.eqns]
     return jaxpr if all(a is b for a, b in zip(eqns, jaxpr.eqns)) else jaxpr.replace(eqns=eqns)
+
+
+def forwarded_inputs(jaxpr: Jaxpr) -> list[int | None]:
+    """Return, for each output that is just an input, that input's position."""
+    origins: dict[int, int | None] = {id(var): at for at, var in enumerate(jaxpr.invars)}
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name in CALLS:
+            (inner,) = inner_jaxprs(eqn)
+            for var, at in zip(eqn.outvars, forwarded_inputs(inner), strict=True):
+                origins[id(var)] = None if at is None else origins.get(id(eqn.invars[at]))
+    return [origins.get(id(var)) for var in jaxpr.outvars]
 
 
 def muted(jaxpr: Jaxpr) -> Jaxpr:

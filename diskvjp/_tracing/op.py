@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import JaxprEqn, Primitive
+from jax.extend.core import JaxprEqn, Primitive, mapped_aval
 from jax.interpreters import ad, batching, mlir
 
 from . import compat
@@ -210,7 +210,7 @@ def _batch(data: Any, leaves: Sequence[Any], dims: Sequence[Any], *, op: Op, str
         results = jax.tree.leaves(op(*args))
         return results, [None] * len(results)
     axis = Axis(data.size, data.name, data.spmd_name, data.explicit_mesh_axis)
-    lane_type = lambda leaf, dim: jax.extend.core.mapped_aval(axis.size, dim, jax.typeof(leaf))
+    lane_type = lambda leaf, dim: mapped_aval(axis.size, dim, jax.typeof(leaf))
     types = structure.unflatten(map(lane_type, leaves, dims))
     batched = _batched(op, axis, types, mask_from(args, [dim is not None for dim in dims]))
     move = axis.vmap(lambda *args: args, structure.unflatten(dims), lane_axes(batched.inputs))

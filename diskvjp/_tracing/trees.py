@@ -78,11 +78,18 @@ def cotangent_types(types: Tree) -> Tree:
 
 
 def stacked_types(types: Tree, length: int) -> Tree:
-    return jax.tree.map(lambda aval: unmapped_aval(length, 0, aval), types)
+    stack = lambda aval: unmapped_aval(length, 0, aval).update(weak_type=aval.weak_type)
+    return jax.tree.map(stack, types)
 
 
 def zeros(types: Tree) -> Tree:
-    return jax.tree.map(ad.zeros_like_aval, types)
+    def zero(aval: Any) -> Any:
+        if not jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):
+            return ad.zeros_like_aval(aval)
+        data = ad.zeros_like_aval(jax.make_jaxpr(jax.random.key_data)(aval).out_avals[0])
+        return jax.random.wrap_key_data(data, dtype=aval.dtype)
+
+    return jax.tree.map(zero, types)
 
 
 def or_zeros(tree: Tree, types: Tree) -> Tree:

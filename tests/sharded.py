@@ -1,0 +1,244 @@
+"""Scenarios on several devices. Each needs a process of its own, as devices are set up at start."""
+
+import contextlib
+import functools
+import itertools
+import os
+import re
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from checks import assert_close, files_under, settled
+from faulty import hooked_store
+from jax import P, lax
+from jax.sharding import AxisType
+
+import diskvjp
+
+FIELD = np.linspace(0, 1, 8 * 16, dtype=np.float32).reshape(8, 16)
+RATE = np.float32(0.9)
+
+
+def loops(store, strategy):
+    """Return a plain way to take seven steps, and ours, each with its number of records."""
+    options = {"store": store, "strategy": strategy, "segment_length": 3}
+    scan = lambda loop: lambda step, u: loop(lambda u, _: (step(u), None), u, length=7)[0]
+    plain = scan(lax.scan)
+    fori = lambda step, u: diskvjp.fori_loop_with_disk_residuals(
+        0, jnp.int32(7) + (u.sum() * 0).astype(np.int32), lambda _, u: step(u), u, **options
+    )
+    checkpoint = lambda step, u: plain(diskvjp.checkpoint(step, store=store, strategy=strategy), u)
+    saved = lambda step, u: plain(step, diskvjp.load(diskvjp.save(u, store=store)))
+    disk_scan = scan(functools.partial(diskvjp.scan_with_disk_residuals, **options))
+    return plain, {
+        "scan": (disk_scan, 3),
+        "while": (fori, 3),
+        "checkpoint": (checkpoint, 7),
+        "save": (saved, 2),
+    }
+
+
+def by_hand(mesh, loop, check_vma=True):
+    """A loss whose steps exchange halos and sum over all shards."""
+    count = mesh.shape["x"]
+
+    def local(u, rate):
+        def step(u):
+            halo = lax.ppermute(u[-1:], "x", [(i, (i + 1) % count) for i in range(count)])
+            return (
+                jnp.sin(rate * u + jnp.concatenate([halo, u[:-1]]) / 2)
+                + lax.psum(u.mean(), "x") / 9
+            )
+
+        return lax.psum((loop(step, u) ** 2).sum(), "x")
+
+    return jax.shard_map(
+        local, mesh=mesh, in_specs=(P("x"), P()), out_specs=P(), check_vma=check_vma
+    )
+
+
+def by_compiler(loop):
+    step = lambda rate: lambda u: jnp.sin(rate * u + u.mean(axis=0) / 2)
+    return lambda u, rate: (loop(step(rate), u) ** 2).sum()
+
+
+def gradient(loss):
+    return jax.jit(jax.value_and_grad(loss, (0, 1)))
+
+
+@contextlib.contextmanager
+def writes(store, records, replays=0):
+    before = settled(store)
+    yield
+    after = settled(store)
+    assert after.records_written - before.records_written == records
+    assert after.replays - before.replays == replays
+
+
+def local_parts(tree):
+    return [[shard.data for shard in leaf.addressable_shards] for leaf in jax.tree.leaves(tree)]
+
+
+def assert_alike(actual, expected):
+    for got, want in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert got.sharding.is_equivalent_to(want.sharding, got.ndim), (got.sharding, want.sharding)
+    assert_close(local_parts(actual), local_parts(expected))
+
+
+def in_shard_map(folder):
+    warnings.simplefilter("error", diskvjp.StoreWarning)
+    mesh = jax.make_mesh((4,), ("x",), (AxisType.Auto,))
+    args = jax.device_put(FIELD, jax.NamedSharding(mesh, P("x"))), RATE
+    store = diskvjp.open_store(folder)
+    for strategy in ("carries", "residuals"):
+        plain, ours = loops(store, strategy)
+        expected = gradient(by_hand(mesh, plain))(*args)
+        for loop, records in ours.values():
+            with writes(store, 4 * records):
+                assert_alike(gradient(by_hand(mesh, loop))(*args), expected)
+
+    scan = ours["scan"][0]
+    hvp = lambda f: jax.jit(lambda *args: jax.jvp(jax.grad(f, (0, 1)), args, args))
+    for make in (
+        lambda loop: gradient(by_hand(mesh, loop, check_vma=False)),
+        lambda loop: hvp(by_hand(mesh, loop)),
+        lambda loop: (
+            lambda u, rate: jax.vmap(gradient(by_hand(mesh, loop)), (None, 0))(u, rate * FIELD[1])
+        ),
+    ):
+        with writes(store, 12):
+            assert_alike(make(scan)(*args), make(plain)(*args))
+    with writes(store, 12):
+        offloaded = diskvjp.offload(by_hand(mesh, plain), store=store, segment_length=3)
+        assert_alike(gradient(offloaded)(*args), expected)
+
+    # With no collective in the body, each shard may take as many steps as it likes.
+    def uneven(loop):
+        def local(u):
+            trips = 2 + 3 * lax.axis_index("x")
+            return jax.grad(lambda u: loop(trips, u).sum())(u)
+
+        return jax.jit(jax.shard_map(local, mesh=mesh, in_specs=P("x"), out_specs=P("x")))(args[0])
+
+    sine = lambda _, u: jnp.sin(u)
+    fori = functools.partial(diskvjp.fori_loop_with_disk_residuals, store=store, segment_length=3)
+    bounded = lambda n, u: lax.fori_loop(0, 11, lambda i, u: jnp.where(i < n, jnp.sin(u), u), u)
+    with writes(store, 1 + 2 + 3 + 4):
+        assert_alike(uneven(lambda n, u: fori(0, n, sine, u)), uneven(bounded))
+
+
+def in_sharded_jit(folder):
+    warnings.simplefilter("error", diskvjp.StoreWarning)
+    store = diskvjp.open_store(folder)
+    layouts = [((4,), P("x")), ((4,), P(None, "x")), ((2, 2), P("x", "y"))]
+    for kind in (AxisType.Explicit, AxisType.Auto):
+        for (shape, spec), strategy in zip(layouts, ("carries", "residuals", "carries")):
+            mesh = jax.make_mesh(shape, ("x", "y")[: len(shape)], (kind,) * len(shape))
+            args = jax.device_put(FIELD, jax.NamedSharding(mesh, spec)), RATE
+            plain, ours = loops(store, strategy)
+            with jax.set_mesh(mesh) if kind == AxisType.Explicit else contextlib.nullcontext():
+                expected = gradient(by_compiler(plain))(*args)
+                for name, (loop, records) in ours.items():
+                    compiled = gradient(by_compiler(loop)).lower(*args).compile()
+                    before = settled(store).bytes_written
+                    with writes(store, 4 * records):
+                        actual = compiled(*args)
+                        # Automatic sharding cannot see that a load is sharded like its save.
+                        unlinked = (name, kind) == ("save", AxisType.Auto)
+                        (assert_close if unlinked else assert_alike)(actual, expected)
+                    whole = re.findall(r"f32\[(?:\d+,)*8,16\]", compiled.as_text())
+                    assert not whole, (kind, spec, name)
+                    if (name, strategy) == ("scan", "carries"):
+                        assert store.stats().bytes_written - before == 3 * FIELD.nbytes
+
+    # Arrays from the host carry no mesh in their types.
+    placed = functools.partial(jax.jit, in_shardings=(jax.NamedSharding(mesh, spec), None))
+    with pytest.warns(diskvjp.StoreWarning, match="gathered on one device"), writes(store, 3):
+        actual = placed(jax.value_and_grad(by_compiler(ours["scan"][0]), (0, 1)))(FIELD, RATE)
+        assert_close(actual, expected)
+
+
+def lose_a_record(store, folder):
+    store.flush()
+    mine = [path for path in files_under(folder) if f"-{os.getpid()}-" in str(path)]
+    next(path for path in mine if path.name == "1.npy").unlink()
+
+
+def with_faults(folder):
+    warnings.simplefilter("ignore", diskvjp.StoreWarning)
+    mesh = jax.make_mesh((4,), ("x",), (AxisType.Auto,))
+    args = jax.device_put(FIELD, jax.NamedSharding(mesh, P("x"))), RATE
+    reads = []
+
+    def hook(method, index):
+        """Once armed, fails one shard's read of the middle record in each attempt."""
+        if (method, index) == ("read", 1) and reads and next(reads[0]) % 4 == 0:
+            raise OSError("injected fault")
+
+    store = hooked_store(folder, hook)
+    plain, ours = loops(store, "carries")
+    for make in (functools.partial(by_hand, mesh), by_compiler):
+        forward = lambda loop, make=make: jax.jit(functools.partial(jax.vjp, make(loop)))(*args)[1]
+        backward = jax.jit(lambda pullback: pullback(1.0))
+        expected = backward(forward(plain))
+        with writes(store, 24, replays=4):
+            pullback = jax.block_until_ready(forward(ours["scan"][0]))
+            lose_a_record(store, folder)
+            assert_alike(backward(pullback), expected)
+        store.clear()
+
+        reads.append(itertools.count())
+        with pytest.raises(Exception, match="StoreError"):
+            jax.block_until_ready(backward(forward(ours["scan"][0])))
+        reads.clear()
+        assert_alike(backward(forward(ours["scan"][0])), expected)
+        store.clear()
+
+
+def distributed(folder, port, index):
+    address, first = f"127.0.0.1:{port}", index == "0"
+    jax.distributed.initialize(
+        address,
+        2,
+        int(index),
+        coordinator_bind_address=address,
+        cluster_detection_method="deactivate",
+    )
+    warnings.simplefilter("ignore", diskvjp.StoreWarning)
+    mesh = jax.make_mesh((2,), ("x",), (AxisType.Auto,))
+    field = jax.make_array_from_callback(
+        FIELD.shape, jax.NamedSharding(mesh, P("x")), FIELD.__getitem__
+    )
+    broken = []
+
+    def hook(method, _):
+        if method == "read" and broken:
+            raise OSError("injected fault")
+
+    store = hooked_store(folder, hook)
+    plain, ours = loops(store, "carries")
+    scan = ours["scan"][0]
+    backward = jax.jit(lambda pullback: pullback(1.0))
+    for make in (functools.partial(by_hand, mesh), by_compiler):
+        forward = lambda loop, f=make: jax.jit(functools.partial(jax.vjp, f(loop)))(field, RATE)[1]
+        expected = backward(forward(plain))
+        before = settled(store).bytes_written
+        with writes(store, 3):
+            assert_alike(backward(forward(scan)), expected)
+        assert store.stats().bytes_written - before == 3 * FIELD.nbytes // 2
+
+        with writes(store, 6, replays=1):
+            pullback = jax.block_until_ready(forward(scan))
+            if first:
+                lose_a_record(store, folder)
+            assert_alike(backward(pullback), expected)
+        store.clear()
+
+        broken.extend([True] * first)
+        with pytest.raises(Exception, match="injected fault" if first else "shard"):
+            jax.block_until_ready(backward(forward(scan)))
+        broken.clear()
+    jax.distributed.shutdown()

@@ -1,0 +1,158 @@
+"""`offload` on functions that were written without diskvjp in mind."""
+
+import functools
+import inspect
+import logging
+
+import exponax
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import pytest
+from checks import PARAMS, assert_close, assert_used, loss_through, settled, temporary_bytes
+from jax import lax
+from test_transformations import TABLE, model
+
+import diskvjp
+
+
+@pytest.fixture
+def offload(store):
+    return functools.partial(diskvjp.offload, store=store, segment_length=8)
+
+
+def steps(p, u, length):
+    return lax.scan(lambda u, _: (jnp.sin(u * p), None), u, length=length)[0]
+
+
+def assert_flat_and_right(loss_of_length, offload, store, p):
+    actual = jax.grad(offload(loss_of_length(32)))(p)
+    assert_close(actual, jax.grad(loss_of_length(32))(p), 1e-3)
+    assert_used(store)
+    short, long = (temporary_bytes(jax.grad(offload(loss_of_length(n))), p) for n in (32, 3200))
+    assert long < 1.1 * short
+    assert long < temporary_bytes(jax.grad(loss_of_length(3200)), p) / 50
+
+
+PLACES = {
+    "top": lambda f: f,
+    "jit": lambda f: jax.jit(jax.jit(f)),
+    "cond": lambda f: lambda p: lax.cond(p > 0, f, lambda p: jnp.zeros(500) + p, p),
+    "checkpoint": jax.checkpoint,
+    "shots by map": lambda f: lambda p: lax.map(f, p * jnp.arange(1, 4)),
+    "shots by vmap": lambda f: lambda p: jax.vmap(f)(p * jnp.arange(1, 4)),
+    "shots in Python": lambda f: lambda p: f(p) + f(p / 2),
+}
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_it_finds_a_scan(place, offload, store):
+    loss = lambda n: lambda p: PLACES[place](lambda p: steps(p, jnp.ones(500), n))(p).sum()
+    assert_flat_and_right(loss, offload, store, 1.1)
+
+
+def test_output_intervals(offload, store):
+    interval = lambda p, n: lambda u, _: (steps(p, u, n), u[0])
+    loss = lambda n: lambda p: lax.scan(interval(p, n), jnp.ones(500), length=4)[1].sum()
+    assert_flat_and_right(loss, offload, store, 1.1)
+
+
+def test_exponax(offload, store):
+    stepper = exponax.stepper.KuramotoSivashinsky(1, 30.0, 128, 0.05)
+    start = jnp.sin(jnp.linspace(0, 2 * jnp.pi, 128, endpoint=False))[None]
+    loss = lambda n: lambda u: (exponax.repeat(stepper, n)(u) ** 2).mean()
+    assert_flat_and_right(loss, offload, store, start)
+    rollout = lambda u: (exponax.rollout(stepper, 20, include_init=True)(u) ** 2).mean()
+    assert_close(jax.grad(offload(rollout))(start), jax.grad(rollout)(start), 1e-3)
+
+
+def test_flax(offload, store):
+    class Cell(nn.Module):
+        @nn.compact
+        def __call__(self, h, _):
+            return jnp.tanh(nn.Dense(32)(h) + 1), None
+
+    def network(n):
+        return nn.scan(Cell, variable_broadcast="params", split_rngs={"params": False}, length=n)()
+
+    start = jnp.ones((16, 32))
+    weights = network(2).init(jax.random.key(0), start, None)
+    loss = lambda n: lambda weights: network(n).apply(weights, start, None)[0].sum()
+    assert_flat_and_right(loss, offload, store, weights)
+
+
+def test_while_loops_become_differentiable(offload, store):
+    def root(a):
+        return lax.while_loop(
+            lambda x: jnp.abs(x * x - a).max() > 1e-5, lambda x: (x + a / x) / 2, a
+        )
+
+    def loss(p):
+        return lax.scan(lambda u, _: (root(u + p), None), root(p), length=10)[0].sum()
+
+    assert_close(jax.grad(offload(loss))(PARAMS), jax.jacfwd(loss)(PARAMS))
+    assert_used(store)
+
+
+def test_it_leaves_small_and_inner_loops_and_says_so(offload, store, caplog):
+    def loss(p):
+        u = lax.scan(lambda u, _: (steps(p, u, 3), None), jnp.ones(500), length=64)[0]
+        return u.sum() + steps(p, jnp.ones(2), 9).sum()
+
+    with caplog.at_level(logging.INFO, "diskvjp"):
+        assert_close(jax.grad(offload(loss))(1.1), jax.grad(loss)(1.1))
+    assert settled(store).records_written == 8
+    for choice in ("takes a scan of 64", "leaves a scan of 3", "leaves a scan of 9"):
+        assert choice in caplog.text
+
+
+def test_it_leaves_custom_rules_alone_and_warns_of_no_loop(offload, store):
+    f = jax.custom_vjp(lambda p: steps(p, jnp.ones(3), 20).sum())
+    f.defvjp(lambda p: (f(p), None), lambda _, g: (7 * g,))
+    with pytest.warns(UserWarning, match="found no loop"):
+        assert jax.grad(offload(f))(1.0) == 7
+    assert settled(store).records_written == 0
+
+
+@pytest.mark.parametrize(
+    "name", ["jacrev", "vmap of grad", "grad of vmap", "jacfwd", "hessian", "in checkpoint"]
+)
+def test_transformations(name, offload, store):
+    transform, recordings, _ = TABLE[name]
+    assert_close(transform(offload(model(lax.scan)))(PARAMS), transform(model(lax.scan))(PARAMS))
+    assert settled(store).records_written == recordings
+
+
+def test_signature_static_arguments_and_auxiliary_outputs(offload, store):
+    traces = []
+
+    def loss(params, length, *, mode="sum", act=jnp.sin):
+        """Documented."""
+        traces.append(length)
+        value = act(loss_through(lax.scan, length)(params["p"]))
+        return value, {"mode": mode, "length": length, "twice": 2 * value}
+
+    ours = offload(loss)
+    assert (inspect.signature(ours), ours.__doc__) == (inspect.signature(loss), "Documented.")
+    assert ours({"p": PARAMS}, 9, mode="x")[1]["mode"] == "x"
+    gradient = lambda f: jax.grad(lambda p: f({"p": p}, 10, act=jnp.cos)[0])
+    for _ in range(3):
+        actual = gradient(ours)(PARAMS)
+    assert traces == [9, 10]
+    assert_close(actual, gradient(loss)(PARAMS))
+    assert_used(store)
+
+
+def test_closed_over_tracers_and_unhashable_arguments(offload, store):
+    class Settings:
+        __hash__ = None
+        length = 9
+
+    def loss(wrap, settings, p):
+        return wrap(lambda settings: steps(p, jnp.ones(3), settings.length).sum())(settings)
+
+    settings = Settings()
+    for settings.length in (9, 12):
+        expected = jax.grad(functools.partial(loss, lambda f: f, settings))(1.1)
+        assert_close(jax.grad(functools.partial(loss, offload, settings))(1.1), expected)
+    assert_used(store)

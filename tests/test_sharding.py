@@ -1,0 +1,33 @@
+"""Runs the scenarios of `sharded.py` on four virtual devices, and on two real processes."""
+
+import socket
+
+import pytest
+from checks import files_under, finish, run_python, start_python
+
+
+@pytest.mark.parametrize("scenario", ["in_shard_map", "in_sharded_jit", "with_faults"])
+def test_four_devices(scenario, tmp_path):
+    flags = "--xla_force_host_platform_device_count=4 --xla_backend_optimization_level=0"
+    code = f"import sharded, sys; sharded.{scenario}(sys.argv[1]); print('done')"
+    out, _ = run_python(code, tmp_path, env={"XLA_FLAGS": flags, "JAX_PLATFORMS": "cpu"})
+    assert out == "done\n"
+    assert files_under(tmp_path) == []
+
+
+@pytest.mark.parametrize("folders", [("a", "b"), ("shared", "shared")], ids=["apart", "shared"])
+def test_two_processes(folders, tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    code = "import sharded, sys; sharded.distributed(*sys.argv[1:]); print('done')"
+    processes = [
+        start_python(code, tmp_path / folder, port, index, env={"JAX_PLATFORMS": "cpu"})
+        for index, folder in enumerate(folders)
+    ]
+    try:
+        assert all(finish(process)[0].endswith("done\n") for process in processes)
+    finally:
+        for process in processes:
+            process.kill()
+    assert files_under(tmp_path) == []

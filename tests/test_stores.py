@@ -1,0 +1,197 @@
+"""Gradients through each backend, and how a call finds its store."""
+
+import functools
+import logging
+import random
+import threading
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from checks import (
+    PARAMS,
+    assert_close,
+    assert_same_bits,
+    assert_used,
+    files_under,
+    loss_through,
+    plain_gradient,
+    run_python,
+    settled,
+)
+from faulty import hooked_store
+from jax import lax
+
+import diskvjp
+
+scan = functools.partial(diskvjp.scan_with_disk_residuals, segment_length=3)
+
+
+def wide_loss(scan):
+    """Its records are large enough for staging buffers to be used again."""
+
+    def loss(p):
+        step = lambda c, _: ((jnp.sin(c[0] * p[0] + p[1]), c[1] * c[0]), None)
+        init = jnp.linspace(0, 1, 40_000), jnp.zeros(40_000)
+        return sum(leaf.mean() for leaf in scan(step, init, length=31)[0])
+
+    return loss
+
+
+def test_every_backend_gives_the_same_bits_and_leaves_nothing(place, store, strategy):
+    rng = random.Random(0)
+    gradient = jax.jit(jax.grad(wide_loss(functools.partial(scan, strategy=strategy))))
+    with diskvjp.use_store(store):
+        expected = gradient(PARAMS)
+    assert_close(expected, jax.grad(wide_loss(lax.scan))(PARAMS))
+    delay = lambda *_: time.sleep(rng.random() / 100)
+    with hooked_store(place.uri, delay, place.storage_options) as other, diskvjp.use_store(other):
+        assert_same_bits(gradient(PARAMS), expected)
+        assert_used(other)
+        assert other.stats().bytes_stored == 0
+    assert place.contents() == []
+
+
+@pytest.mark.parametrize("compression", [None, "zstd"])
+def test_every_dtype_comes_back_bit_for_bit(place, compression):
+    noise = np.random.default_rng(0).integers(0, 256, 4096, np.uint8)
+    dtypes = [jnp.bfloat16, jnp.float8_e4m3fn, jnp.float8_e5m2, np.float16, np.float32, np.int8]
+    dtypes += [np.float64, np.complex64, np.complex128, np.uint64]
+    with (
+        jax.enable_x64(True),
+        diskvjp.open_store(place.uri, storage_options=place.storage_options) as store,
+    ):
+        arrays = [jnp.asarray(noise.view(dtype)) for dtype in dtypes]
+        for tree in (arrays, jnp.zeros(5000), jnp.arange(7).astype(jnp.int4)):
+            handle = diskvjp.save(tree, store=store, compression=compression)
+            assert_same_bits(diskvjp.load(handle), tree)
+
+
+def test_a_record_is_one_file_that_numpy_opens(store, tmp_path):
+    def loss(p):
+        step = lambda carry, _: ([jnp.sin(leaf * p) for leaf in carry], None)
+        return sum(scan(step, [p] * 20, length=6, store=store, strategy="carries")[0]).sum()
+
+    jax.block_until_ready(jax.vjp(loss, PARAMS))
+    store.flush()
+    first, _ = (path for path in files_under(tmp_path) if path.suffix == ".npy")
+    assert_same_bits(np.load(first).view(np.float32), np.tile(PARAMS, 20))
+
+
+def test_a_jitted_function_follows_the_store_in_force(store, tmp_path, monkeypatch, caplog):
+    gradient = jax.jit(jax.grad(loss_through(scan)))
+
+    def place_of(call):
+        caplog.clear()
+        with caplog.at_level(logging.INFO, "diskvjp"):
+            assert_close(call(PARAMS), plain_gradient())
+        return "".join(text for text in caplog.messages if text.startswith("Records go to"))
+
+    monkeypatch.setenv("SCRATCH", str(tmp_path / "scratch"))
+    monkeypatch.setenv("SLURM_TMPDIR", str(tmp_path / "slurm"))
+    assert "slurm" in place_of(gradient)
+    monkeypatch.setenv("DISKVJP_STORE", f' "{tmp_path}/variable" ')
+    assert f"{tmp_path}/variable/" in place_of(gradient)
+
+    with diskvjp.use_store(store):
+        with diskvjp.use_store(tmp_path / "inner") as inner:
+            place_of(gradient)
+            assert (settled(inner).records_read, settled(store).records_read) == (3, 0)
+        place_of(gradient)
+        assert (settled(inner).records_read, settled(store).records_read) == (3, 3)
+        named = jax.grad(loss_through(functools.partial(scan, store=tmp_path / "argument")))
+        assert "argument" in place_of(named)
+        assert settled(store).records_read == 3
+
+
+def test_a_pullback_outlives_use_store_and_chdir(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with diskvjp.use_store("relative") as store:
+        _, pullback = jax.vjp(loss_through(scan), PARAMS)
+    monkeypatch.chdir(tmp_path.parent)
+    assert_close(pullback(1.0)[0], plain_gradient())
+    assert_used(store)
+
+
+def test_a_closed_store_is_an_error(store):
+    gradient = jax.jit(jax.grad(loss_through(functools.partial(scan, store=store))))
+    gradient(PARAMS)
+    store.close()
+    with pytest.raises(Exception, match="is closed"):
+        gradient(PARAMS).block_until_ready()
+    assert store.stats().records_read == 3
+
+
+def test_closing_waits_for_a_gradient_that_is_under_way(tmp_path):
+    with diskvjp.open_store(tmp_path / "store") as store:
+        gradient = jax.jit(jax.grad(loss_through(functools.partial(scan, store=store))))
+        slowly = jax.jit(lambda p: p * jnp.linalg.matrix_power(jnp.eye(900) * p[0] / p[0], 8)[0, 0])
+        results = [gradient(slowly(PARAMS)) for _ in range(3)]
+    assert_close(results[-1], plain_gradient())
+    assert store.stats().records_read == 9
+
+
+@pytest.mark.parametrize("records", [1, 4])
+def test_the_queue_is_bounded_when_the_store_is_slow(records, tmp_path):
+    steps, ahead, lock = [], [], threading.Lock()
+
+    def slow(method, index):
+        if method == "write":
+            time.sleep(0.01)
+            with lock:
+                ahead.append(len(steps) - len(ahead))
+
+    def loss(scan, p):
+        def step(c, _):
+            jax.debug.callback(lambda _: steps.append(1), c[0])
+            return jnp.sin(c * p[0]), None
+
+        return scan(step, jnp.ones(1000), length=40)[0].sum()
+
+    with hooked_store(tmp_path, slow, buffer_bytes=records * 4000) as store:
+        ours = functools.partial(scan, store=store, strategy="carries", segment_length=1)
+        actual = jax.block_until_ready(jax.grad(loss, 1)(ours, PARAMS))
+        assert_close(actual, jax.grad(loss, 1)(lax.scan, PARAMS))
+        assert max(ahead) <= records + 1
+        assert settled(store).stall_seconds > 0
+
+
+@pytest.mark.parametrize("use", ["loop", "save"])
+def test_reads_are_prefetched_in_reverse(use, tmp_path):
+    earliest_asked = threading.Event()
+
+    def hook(method, index):
+        if method == "read" and index == 1:
+            earliest_asked.set()
+        if method == "read" and index == 2 and not earliest_asked.wait(20):
+            raise OSError("nothing was read ahead")
+
+    with hooked_store(tmp_path, hook) as store:
+        if use == "loop":
+            gradient = jax.grad(loss_through(functools.partial(scan, store=store)))
+            assert_close(gradient(PARAMS), plain_gradient())
+        else:
+            handles = lax.map(functools.partial(diskvjp.save, store=store), PARAMS)
+            assert diskvjp.load(jax.tree.map(lambda x: x[2], handles)) == PARAMS[2]
+        assert_used(store)
+
+
+def test_progress_shows_both_sweeps(store, capfd):
+    gradient = jax.grad(loss_through(functools.partial(scan, store=store, progress=True)))
+    assert_close(gradient(PARAMS), plain_gradient())
+    assert_used(store)
+    bars = capfd.readouterr().err
+    assert all(text in bars for text in ("forward: 100%", "backward: 100%", "3/3", "MB/s"))
+
+
+def test_importing_loads_no_storage_library_and_changes_no_setting():
+    code = """
+        import sys, jax
+        before = dict(jax.config.values)
+        import diskvjp
+        assert jax.config.values == before
+        print([name for name in ("zarr", "fsspec", "numcodecs", "tqdm") if name in sys.modules])
+    """
+    assert run_python(code)[0].strip() == "[]"
