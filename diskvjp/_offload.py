@@ -72,9 +72,9 @@ def offload(
         jaxpr = chooser.rewrite(closed.jaxpr)
         if jaxpr is closed.jaxpr and not jax.config.jax_disable_jit:
             warnings.warn(
-                f"diskvjp.offload found no loop to take in {name}, so its gradient stays in memory. "
-                "It takes lax.scan, while_loop and fori_loop over floating-point values, but not "
-                "Python loops, nor loops under a custom_vjp or custom_jvp or with mutable refs.",
+                f"diskvjp.offload found no loop to take in {name}, so its gradient stays in "
+                "memory. It takes lax.scan, while_loop and fori_loop over floating-point values, "
+                "but not Python loops, loops under a custom_vjp or custom_jvp, or loops with refs.",
                 stacklevel=2,
             )
         leaves = jax.core.eval_jaxpr(jaxpr, closed.consts)
@@ -157,6 +157,9 @@ def _weight(eqn: JaxprEqn) -> float:
     inner = sum(_weight(each) for jaxpr in inner_jaxprs(eqn) for each in jaxpr.eqns)
     if name == "scan":
         return eqn.params["length"] * max(inner, _carry_bytes(eqn))
+    if name in ("checkpoint", "remat2"):
+        # Only what it returns is kept; but for a loop within, that is no help.
+        return max([_inexact_bytes(eqn.outvars), *map(_weight, _scans(*inner_jaxprs(eqn)))])
     if name in _CONTAINERS:
         return inner
     if name in _KEEP_NO_RESIDUALS:

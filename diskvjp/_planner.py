@@ -84,7 +84,7 @@ class Plan:
             innermost. Each level runs the segment once more.
         segments: The number of records.
         record_bytes: The size of one record.
-        bytes_written: The size of them all. With lossless compression, this is an estimate.
+        bytes_written: The size of them all, before any lossless compression.
         device_bytes: The predicted working memory, without inputs, outputs and their cotangents.
         host_bytes: The most that the write queue or the prefetch will hold.
         recomputed_steps: Forward steps beyond the one sweep that `lax.scan` makes.
@@ -176,7 +176,7 @@ def _options(problem: Problem, strategy: str, segment_length: int | None) -> Ite
     if segment_length is not None:
         lengths = [min(segment_length, problem.length or segment_length)]
     else:
-        # As even as can be, since the last segment's record is as large as the others.
+        # For each number of segments, the shortest length that gives it.
         lengths = sorted({_divide(steps, _divide(steps, length)) for length in _grid(steps)})
     for length in lengths:
         if strategy != "carries":
@@ -225,14 +225,16 @@ def _record_bytes(problem: Problem, option: _Option) -> int:
 
 
 def _written_bytes(problem: Problem, option: _Option) -> int:
-    return _divide(_steps(problem), option.segment_length) * _record_bytes(problem, option)
+    if option.strategy == "residuals":
+        return _steps(problem) * problem.stored_residual_bytes
+    return _divide(_steps(problem), option.segment_length) * problem.stored_carry_bytes
 
 
 def _device_bytes(problem: Problem, option: _Option) -> int:
     stacks = _taped_steps(option) * problem.residual_bytes
-    if option.strategy == "carries":
-        stacks += (1 + sum(_fans(option))) * problem.carry_bytes
-    return problem.working_bytes + stacks + problem.lossy * _record_bytes(problem, option)
+    stacks += sum(_fans(option)) * problem.carry_bytes
+    record = stacks if option.strategy == "residuals" else problem.carry_bytes
+    return problem.working_bytes + stacks + problem.lossy * record
 
 
 def _recomputed_steps(option: _Option, steps: int) -> int:
@@ -255,7 +257,9 @@ def _seconds(problem: Problem, option: _Option) -> float:
     step = problem.operations / machine.operations_per_second
     step += (1 + problem.equations) * machine.seconds_per_equation
 
-    stacked = problem.residual_bytes * steps * (_taped_steps(option) > 1 or not option.levels)
+    stacked: float = (
+        problem.residual_bytes * steps * (_taped_steps(option) > 1 or not option.levels)
+    )
     stacked += sum(problem.carry_bytes * steps / stride for stride in option.levels)
     forward = steps * step
     backward = (steps + _recomputed_steps(option, steps)) * step
@@ -281,7 +285,7 @@ def _describe(problem: Problem, option: _Option) -> Plan:
         levels=option.levels,
         segments=segments,
         record_bytes=record_bytes,
-        bytes_written=None if segments is None else segments * record_bytes,
+        bytes_written=None if length is None else _written_bytes(problem, option),
         device_bytes=_device_bytes(problem, option),
         host_bytes=record_bytes * min(buffered, buffered if segments is None else segments),
         recomputed_steps=None if length is None else _recomputed_steps(option, length),

@@ -41,7 +41,7 @@ def raw(leaf):
 
 
 def assert_close(actual, expected, tolerance=2e-4):
-    """Structure, shapes and dtypes are equal, and values agree to a share of each leaf's largest."""
+    """Structure, shapes and dtypes are equal, and values agree to a share of the largest."""
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
     for got, want in zip(jax.tree.leaves(actual), jax.tree.leaves(expected)):
         assert (got.shape, got.dtype) == (want.shape, want.dtype)

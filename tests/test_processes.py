@@ -135,7 +135,8 @@ def test_ctrl_c_in_a_sweep(remote, dispatch, request, tmp_path):
 
         def loss(p):
             step = lambda c, _: (jnp.sin(c * p[0]), None)
-            return scan(step, jnp.ones(1000), length=10**8, strategy="carries", segment_length=5000)[0].sum()
+            options = {"strategy": "carries", "segment_length": 5000}
+            return scan(step, jnp.ones(1000), length=10**8, **options)[0].sum()
 
         threading.Thread(target=report, daemon=True).start()
         gradient = jax.jit(jax.grad(loss)).lower(PARAMS).compile()

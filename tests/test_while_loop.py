@@ -165,3 +165,12 @@ def test_errors_are_those_of_lax(disk_while, disk_fori):
         disk_while(lambda x: x, lambda x: x, 1.0)
     with pytest.raises(ValueError, match="unroll"):
         jax.jit(lambda n: disk_fori(0, n, lambda i, x: x, 1.0, unroll=2))(3)
+
+
+def test_a_short_loop_writes_only_the_steps_that_it_took(store):
+    options = {"store": store, "strategy": "residuals", "segment_length": 500}
+    loop = functools.partial(diskvjp.fori_loop_with_disk_residuals, **options)
+    loss = lambda loop, n, u: loop(0, n, lambda _, u: jnp.sin(u), u).sum()
+    actual = jax.jit(jax.grad(loss, 2), static_argnums=0)(loop, 4, PARAMS)
+    assert_close(actual, jax.grad(loss, 2)(python_fori, 4, PARAMS))
+    assert settled(store).bytes_written == 4 * PARAMS.nbytes

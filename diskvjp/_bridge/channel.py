@@ -41,17 +41,19 @@ class Channel:
     def start(self) -> Token:
         def start(shard: np.ndarray) -> Sequence[Any]:
             sweep = HostSweep(self._recording, int(shard))
-            sweep.begin(self._recording.segments)
+            sweep.begin(self._recording.total_rows)
             return (_enrol(sweep),)
 
         return self._parcel.ask(start, [WORD])[0]
 
-    def put(self, token: Token, index: jax.Array, record: Tree) -> Token:
-        @_on_sweep
-        def put(sweep: HostSweep, index: np.ndarray, *arrays: np.ndarray) -> None:
-            sweep.put(int(index), arrays)
+    def put(self, token: Token, index: jax.Array, rows: jax.Array, record: Tree) -> Token:
+        """Write a record, of which only the first `rows` are in use."""
 
-        return self._parcel.send(put, [WORD], (token, index), record)[0]
+        @_on_sweep
+        def put(sweep: HostSweep, index: np.ndarray, rows: np.ndarray, *arrays: Any) -> None:
+            sweep.put(int(index), int(rows), arrays)
+
+        return self._parcel.send(put, [WORD], (token, index, rows), record)[0]
 
     def finish(self, token: Token) -> jax.Array:
         """Return the run's ticket."""
@@ -74,10 +76,10 @@ class Channel:
         token, found = self._parcel.ask(locate, [WORD, _FLAG], token)
         return token, self._parcel.everywhere(found)
 
-    def restart(self, token: Token, segments: jax.Array) -> Token:
+    def restart(self, token: Token, total_rows: jax.Array) -> Token:
         """Begin to record again, or raise if that has been tried."""
-        restart = _on_sweep(lambda sweep, segments: sweep.begin(int(segments)))
-        return self._parcel.ask(restart, [WORD], token, segments)[0]
+        restart = _on_sweep(lambda sweep, total_rows: sweep.begin(int(total_rows)))
+        return self._parcel.ask(restart, [WORD], token, total_rows)[0]
 
     def turn(self, token: Token, segments: jax.Array) -> Token:
         turn = _on_sweep(lambda sweep, segments: sweep.turn(int(segments)))

@@ -16,7 +16,7 @@ StoreLike = Store | str | os.PathLike[str]
 # Part of jit's cache key, so a jitted function follows the store in force when it is called.
 _in_force = jax.make_user_context(None)
 
-# The stores that were named by a URI. They stay open until exit, as pullbacks may outlive any block.
+# The stores that were named by a URI. They stay open until exit: a pullback may outlive any block.
 _shared: dict[str, Store] = {}
 _lock = threading.Lock()
 
@@ -51,14 +51,14 @@ def choose_store(store: StoreLike | None) -> Choice:
 
 
 @contextlib.contextmanager
-def use_store(store: StoreLike) -> Iterator[Store]:
+def use_store(store: StoreLike | None) -> Iterator[Store]:
     """Send records to `store` wherever a call in this block, on this thread, names no store.
 
     A jitted function follows the store in force when it is called, and compiles once for each. The
     block yields the store and leaves it open, since results and pullbacks may outlive the block.
 
     Args:
-        store: A URI, a path or an open store.
+        store: A URI, a path or an open store. `None` yields the store that is in force already.
     """
     choice = choose_store(store)
     opened = choice.store()

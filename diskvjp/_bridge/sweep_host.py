@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._errors import StoreError
-from .._store import Layout, Reader, Run, find_contents, warn
+from .._store import Layout, Leaf, Reader, Run, find_contents, warn
 from . import tickets
 from .choice import Choice
 
@@ -22,7 +22,8 @@ class Recording:
         layout: What each record holds.
         signature: Equal for two recordings only if each can read the other's records.
         lanes: The sizes of the enclosing `vmap`s.
-        segments: The number of records, if it is known.
+        rows: How many steps' rows a full record holds. A carry counts as one row.
+        total_rows: Those of all records, if that is known.
         progress: Whether to show progress bars.
     """
 
@@ -30,7 +31,8 @@ class Recording:
     layout: Layout
     signature: Hashable
     lanes: tuple[int, ...]
-    segments: int | None
+    rows: int
+    total_rows: int | None
     progress: bool
 
 
@@ -69,28 +71,34 @@ class HostSweep:
             self._reader = self._runs.claim(self._number, self._signature)
         return self._is_dead or self._reader is not None
 
-    def begin(self, segments: int | None) -> None:
+    def begin(self, total_rows: int | None) -> None:
         """Start recording: the forward sweep's run, or a replay."""
+        layout, rows = self._recording.layout, self._recording.rows
         if self._has_replayed:
             self._give_up()
         if self._trouble and not (self._reader and self._reader.run.discarded):
             warn(f"In the store at {self._runs.location}, {self._trouble}. Running forward again.")
         self._stop_reading(damaged=True)
+        total_bytes = total_rows and total_rows * layout.size_bytes // rows
         self._writing = self._runs.begin(
-            self._recording.layout, self._signature, records=segments, replaces=self._replaces
+            layout, self._signature, total_bytes=total_bytes, replaces=self._replaces
         )
         self._has_replayed = self._has_had_run
         self._has_had_run = True
         self._runs.traffic.count(replays=self._has_replayed)
-        self._show("replay" if self._has_replayed else "forward", segments)
+        self._show(
+            "replay" if self._has_replayed else "forward", total_rows and -(-total_rows // rows)
+        )
 
-    def put(self, index: int, arrays: Sequence[np.ndarray]) -> None:
+    def put(self, index: int, rows: int, arrays: Sequence[np.ndarray]) -> None:
         assert self._writing is not None
         self._runs.check_open()
         # A first recording goes on after a failed write: the fault may be over when it is replayed.
         if self._has_replayed and self._writing.failure:
             self._trouble = self._writing.failure
             self._give_up()
+        if rows < self._recording.rows:
+            arrays = [array[: len(array) * rows // self._recording.rows] for array in arrays]
         self._runs.write(self._writing, index, arrays)
         self._advance_bar()
 
@@ -119,7 +127,7 @@ class HostSweep:
                 self._trouble = f"record {index} of run {self._reader.run.name} is lost: {cause}"
             else:
                 self._advance_bar()
-                return True, arrays
+                return True, list(map(_padded, arrays, self._recording.layout.leaves))
         return self._is_dead, [np.zeros(*leaf) for leaf in self._recording.layout.leaves]
 
     def close(self, failed: bool = False) -> None:
@@ -161,3 +169,11 @@ class HostSweep:
                 rate = (bar.n + 1) * self._recording.layout.size_bytes / seconds
                 bar.set_postfix_str(f"{rate / 1e6:.1f} MB/s", refresh=False)
             bar.update()
+
+
+def _padded(array: np.ndarray, leaf: Leaf) -> np.ndarray:
+    if array.shape == leaf.shape:
+        return array
+    whole = np.zeros(*leaf)
+    whole[: len(array)] = array
+    return whole

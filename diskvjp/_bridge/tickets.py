@@ -1,7 +1,7 @@
 """Tickets, by which a backward sweep finds the run of its forward sweep.
 
 A ticket is three words for each lane of a `vmap`: the store's id, the run's number and the lane.
-It travels with the pullback's other residuals, so the lanes show if a pullback was cut or reordered.
+It travels with the pullback's other residuals, so it shows if their lanes were cut or reordered.
 """
 
 import math

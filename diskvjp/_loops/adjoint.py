@@ -172,7 +172,7 @@ def reversed_adjoint(adjoint: Adjoint, moving: Inputs, moving_back: Inputs) -> A
 
 
 def check_repeatable(loop: Loop) -> None:
-    """Raise unless running a step again gives the same result, as recomputing and replays assume."""
+    """Raise unless running a step again gives the same result, as the sweeps assume."""
     step = loop.step.muted().only(mask_of(loop.step.out_types))
     if any(eqn.primitive.name == "io_callback" for eqn in all_equations(step.jaxpr)):
         raise NotImplementedError(

@@ -11,9 +11,8 @@ from jax.lax import fori_loop, scan, while_loop
 
 from .._bridge.choice import StoreLike
 from .._planner import Plan
-from .._tracing.trees import mask_from
 from .adjoint import taped
-from .convert import group, is_loop, loop_of, run_on_disk
+from .convert import is_loop, loop_of, run_on_disk
 from .options import check_options
 from .planning import plan_of
 
@@ -154,6 +153,6 @@ def plan(
     eqn = next(filter(is_loop, closed.eqns), None)
     if eqn is None:
         return Plan("carries", 0, 1, (), 0, 0, 0, 0, 0, 0, 0, 0)
-    inputs = group(eqn, eqn.invars)
-    moving = mask_from(inputs, [jnp.issubdtype(var.aval.dtype, jnp.inexact) for var in eqn.invars])
-    return plan_of(taped(loop_of(eqn, options), moving).loop)
+    loop = loop_of(eqn, options)
+    inexact = lambda aval: jnp.issubdtype(aval.dtype, jnp.inexact) or None
+    return plan_of(taped(loop, jax.tree.map(inexact, loop.types)).loop)

@@ -118,8 +118,8 @@ def _forbid_reverse(leaves: list[Any]) -> list[Any]:
 def _forbid_reverse_jvp(primals: Tree, tangents: Tree) -> Tree:
     def refuse(*_: Any) -> Tree:
         raise NotImplementedError(
-            "The loop's body uses a mutable ref, so its steps cannot be run again, which a gradient "
-            "through a store needs. Keep that state in the carry instead."
+            "The loop's body uses a mutable ref, so its steps cannot be run again, which a "
+            "gradient through a store needs. Keep that state in the carry instead."
         )
 
     def guarded(tangent: Any) -> Any:

@@ -127,8 +127,7 @@ class Plain(_OnLoop):
             (carry, sums), xs = backward(adjoint)(*args, receipt, Inputs((), start, cotangents.ys))
             return (Inputs(sums, carry, xs),)
 
-        rules = {"together": together, "record": record, "transposed": transposed}
-        return differentiate(self, args, tangents, moved, **rules)
+        return differentiate(self, args, tangents, moved, together, record, transposed)
 
     def transpose(self, args: Tree, linear_types: Tree, cotangents: Outputs) -> Tree:
         """For a loop that is linear in some inputs, the transpose is the gradient at any point."""
@@ -136,10 +135,10 @@ class Plain(_OnLoop):
         return jax.vjp(function, zeros(linear_types))[1](cotangents)[0]
 
     def batch(self, axis: Axis, types: Tree, batched: Mask) -> Batching:
-        if diverges(self.loop, axis, *batched):
+        if diverges(self.loop, axis, batched[0]):
             return super().batch(axis, types, batched)
         # As a loop of its own, so that lanes which share a constant share its cotangent too.
-        loop = batched_loop(self.loop, axis, *batched, False)
+        loop = batched_loop(self.loop, axis, batched[0], False)
         return Batching(plain(loop.value), (loop.inputs,), loop.outputs)
 
 
@@ -173,8 +172,8 @@ class Record(_OnLoop):
         return function.jvp(mask_of(tangents))(args, tangents)
 
     def batch(self, axis: Axis, types: Tree, batched: Mask) -> Batching:
-        diverging = diverges(self.loop, axis, *batched)
-        loop = batched_loop(self.loop, axis, *batched, diverging)
+        diverging = diverges(self.loop, axis, batched[0])
+        loop = batched_loop(self.loop, axis, batched[0], diverging)
         inputs = (loop.inputs,)
         outputs = Outputs(*loop.outputs[:2]), Receipt(True, diverging or None)
         op = Vmapped(self, axis, inputs, outputs)
@@ -240,8 +239,7 @@ class Backward(_OnLoop):
             return pulled, nothing_of(args[1]), pulled_back
 
         record = lambda args: (self(*args), ())
-        rules = {"together": together, "record": record, "transposed": transposed}
-        return differentiate(self, args, tangents, back.outputs, **rules)
+        return differentiate(self, args, tangents, back.outputs, together, record, transposed)
 
     def batch(self, axis: Axis, types: Tree, batched: Mask) -> Batching:
         args, receipt, back = batched

@@ -12,13 +12,15 @@ from .._bridge.shards import Shards
 from .._bridge.sweep_host import Recording
 from .._planner import Plan, Problem, choose_plan
 from .._tracing.compat import named_axes
-from .._tracing.cost import count_work
+from .._tracing.cost import count_work, widest_bytes
 from .._tracing.staged import memoized
 from .._tracing.trees import Tree, size_bytes, stacked_types
 from .loop import Loop
 from .steps import take_apart
 
 _logger = logging.getLogger("diskvjp")
+
+_COUNTERS_BYTES = 2048
 
 
 @memoized
@@ -32,13 +34,17 @@ def plan_of(loop: Loop) -> Plan:
     work = count_work(parts.step.jaxpr)
     carry = share(parts.step.out_types.carry)
     devices = size_bytes(parts.step.out_types.carry) / carry if carry else 1
+    # Fitted to XLA's buffer assignment: the carry, its cotangent and a copy of each; what is hoisted;
+    # and one step's temporaries, which are its residuals or what its widest operation makes.
+    temporaries = max(share(parts.stored_types), int(2 * widest_bytes(parts.step.jaxpr) / devices))
+    working = 4 * carry + share(parts.hoist.out_types[0]) + temporaries + _COUNTERS_BYTES
     problem = Problem(
         length=loop.length,
         carry_bytes=share(parts.carry_types),
         residual_bytes=share(parts.stored_types),
         stored_carry_bytes=stored(parts.carry_types),
         stored_residual_bytes=stored(parts.stored_types),
-        working_bytes=3 * carry + share(parts.stored_types) + share(parts.hoist.out_types[0]),
+        working_bytes=working,
         stacked_bytes=(loop.length or 0) * share((loop.types.xs, loop.step.out_types.ys)),
         operations=work.operations / devices,
         equations=work.equations,
@@ -60,14 +66,16 @@ def open_channel(loop: Loop, lanes: tuple[int, ...], effects: frozenset[Any]) ->
     parts, plan, options = take_apart(loop), plan_of(loop), loop.options
     shards = Shards.of(loop.types, named_axes(effects))
     if plan.strategy == "carries":
+        rows, total_rows = 1, plan.segments
         parcel = _parcel(loop, parts.carry_types, shards)
     else:
-        parcel = _parcel(loop, parts.stored_types, shards, plan.segment_length)
+        rows, total_rows = plan.segment_length, plan.length
+        parcel = _parcel(loop, parts.stored_types, shards, rows)
     signature = _identity(loop), lanes
-    return Channel(
-        parcel,
-        Recording(options.store, parcel.layout, signature, lanes, plan.segments, options.progress),
+    recording = Recording(
+        options.store, parcel.layout, signature, lanes, rows, total_rows, options.progress
     )
+    return Channel(parcel, recording)
 
 
 @memoized

@@ -119,7 +119,7 @@ class Sweeps:
         def attempt(state: Tree) -> Tree:
             _, token, left, back = state
             token, found = channel.locate(token)
-            replay = lambda token: self._replay(channel.restart(token, segments), steps)
+            replay = lambda token: self._replay(token, steps)
             token = channel.turn(lax.cond(found, lambda token: token, replay, token), left)
             state = jnp.bool_(True), token, left, back, self._stacks()
             reading = lambda state: state[0] & (state[2] > 0)
@@ -138,17 +138,20 @@ class Sweeps:
 
         def segment(both: tuple[Token, _Forward]) -> tuple[Token, _Forward]:
             token, state = both
-            index = state.at // length
+            start, index = state.at, state.at // length
             if self._writes_carries:
-                token = self._channel.put(token, index, keep(state.carry, self._parts.needed))
-            state = self._advance(step, state, state.at + jnp.minimum(length, stop - state.at))
+                carry = keep(state.carry, self._parts.needed)
+                token = self._channel.put(token, index, jnp.int32(1), carry)
+            state = self._advance(step, state, start + jnp.minimum(length, stop - start))
             if not self._writes_carries:
-                token = self._channel.put(token, index, state.tape)
+                token = self._channel.put(token, index, state.at - start, state.tape)
             return token, state
 
         return while_loop(lambda both: _goes_on(both[1], stop), segment, (token, state))
 
     def _replay(self, token: Token, steps: Index) -> Token:
+        rows = _divide(steps, self._plan.segment_length) if self._writes_carries else steps
+        token = self._channel.restart(token, rows)
         step = self._parts.rerun(with_residuals=not self._writes_carries)
         state = self._start(step, keep(self._args.carry, self._parts.needed))
         return self._record(step, token, state, steps)[0]
@@ -162,7 +165,7 @@ class Sweeps:
         back: Outputs,
         stacks: tuple[Tree, ...],
     ) -> tuple[Outputs, tuple[Tree, ...]]:
-        """Undo some steps, given the carry at their start. `stacks` has one entry for each level."""
+        """Undo some steps, given the carry at their start. `stacks` has room for each level."""
         stack, inner_stacks = stacks[0], stacks[1:]
         taping = self._parts.rerun(with_residuals=True)
         if not inner_stacks:

@@ -12,7 +12,7 @@ _MOST_SPARES = 4
 
 
 class BufferPool:
-    """Lends buffers. One comes back only when no array refers to it, so none is reused in flight."""
+    """Lends buffers. One comes back only when no array refers to it, so never while in flight."""
 
     def __init__(self) -> None:
         # No lock: a buffer may come back during garbage collection, on any thread at any moment.

@@ -42,6 +42,11 @@ class Layout:
         """The size before compression, which compression never exceeds."""
         return sum(leaf.size_bytes for leaf in self.leaves)
 
+    def fitted(self, arrays: Sequence[np.ndarray]) -> "Layout":
+        """Return the layout of `arrays`, which may have fewer rows: a loop's last record does."""
+        leaves = tuple(Leaf(array.shape, array.dtype) for array in arrays)
+        return self if leaves == self.leaves else Layout(leaves, self.compression)
+
     def pack(self, arrays: Sequence[np.ndarray], into: Bytes) -> Bytes:
         for view, array in zip(self.unpack(into), arrays, strict=True):
             np.copyto(view, array, casting="no")

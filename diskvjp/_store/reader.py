@@ -11,7 +11,7 @@ from .traffic import Traffic, records_in_flight
 
 
 class Reader:
-    """A window of reads in flight, just below the index last asked for. For one thread at a time."""
+    """Reads in flight, just below the index last asked for. For one thread at a time."""
 
     def __init__(self, traffic: Traffic, run: Run) -> None:
         self.run = run

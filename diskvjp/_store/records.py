@@ -39,7 +39,7 @@ class Run:
 
     Attributes:
         number: Its name in this store. Numbers are not used twice.
-        layout: What each record holds.
+        layout: What a record holds at most.
         signature: Which computation wrote it. Only an equal one may read it.
         records: Those that have not been deleted, by index.
         users: How many sweeps are writing or reading it.
@@ -75,6 +75,7 @@ class Record:
 
     run: Run
     index: int
+    layout: Layout
     lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
     writing: Future[None] | None = None
     failure: str | None = None

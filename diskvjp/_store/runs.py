@@ -45,14 +45,14 @@ class Runs:
         layout: Layout,
         signature: Hashable = None,
         *,
-        records: int | None = None,
+        total_bytes: int | None = None,
         replaces: int | None = None,
         pinned: bool = False,
     ) -> Run:
-        """Start a run. If the number of its `records` is known, first check that they can fit."""
+        """Start a run. If its size is known, first check that it can fit."""
         self.check_open()
-        if records is not None and not layout.compression:
-            self._check_fits(records * layout.size_bytes)
+        if total_bytes is not None and not layout.compression:
+            self._check_fits(total_bytes)
         self._warn_of_pile()
         with self._lock:
             number = next(self._numbers)

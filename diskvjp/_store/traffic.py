@@ -74,14 +74,14 @@ class Traffic:
 
     def write(self, run: Run, index: int, arrays: Sequence[np.ndarray]) -> None:
         """Queue a record. The caller may change `arrays` as soon as this returns."""
-        size = run.layout.size_bytes
-        record = Record(run, index)
+        record = Record(run, index, run.layout.fitted(arrays))
+        size = record.layout.size_bytes
         with self._changed:
             if not self._queue_has_room(size):
                 with self._stalled():
                     self._changed.wait_for(lambda: self._queue_has_room(size))
         # In a list that the write empties, so that the buffer is free before the queue has room.
-        staged = [run.layout.pack(arrays, self._pool.lend(size))]
+        staged = [record.layout.pack(arrays, self._pool.lend(size))]
         with self._changed:
             if run.discarded:
                 return
@@ -94,7 +94,7 @@ class Traffic:
 
     def start_read(self, record: Record, needed_now: bool) -> Future[Bytes] | None:
         """Start reading, if there is room or need. Pass the result to `finish_read` or `forget`."""
-        size = record.run.layout.size_bytes
+        size = record.layout.size_bytes
         with self._changed:
             if not (needed_now or self._buffer_has_room(size)):
                 return None
@@ -111,12 +111,12 @@ class Traffic:
         finally:
             self.forget(record, read)
         self.count(records_read=1, bytes_read=record.size_bytes)
-        return record.run.layout.unpack(data)
+        return record.layout.unpack(data)
 
     def forget(self, record: Record, read: Future[Bytes]) -> None:
         read.cancel()
         with self._changed:
-            self._prefetched_bytes -= record.run.layout.size_bytes
+            self._prefetched_bytes -= record.layout.size_bytes
             self._changed.notify_all()
 
     def delete(self, run: Run, indices: Iterable[int]) -> None:
@@ -172,7 +172,7 @@ class Traffic:
         with self._changed:
             record.writing = None
             self._queued_records -= 1
-            self._queued_bytes -= record.run.layout.size_bytes
+            self._queued_bytes -= record.layout.size_bytes
             self._changed.notify_all()
 
     @contextlib.contextmanager
@@ -188,8 +188,8 @@ class Traffic:
     def _write(self, record: Record, data: Bytes) -> None:
         run = record.run
         try:
-            if run.layout.compression:
-                data, record.frame_sizes = run.layout.compress(data)
+            if record.layout.compression:
+                data, record.frame_sizes = record.layout.compress(data)
             record.checksum = xxhash.xxh3_64_intdigest(data.data)
             self._claim_room(record, data.size)
             try:
@@ -258,9 +258,9 @@ class Traffic:
                 raise StoreError(f"reading it failed: {_describe(error)}") from None
         if data.size != record.size_bytes or xxhash.xxh3_64_intdigest(data.data) != record.checksum:
             raise StoreError("it is not what was written (its checksum differs)")
-        if run.layout.compression:
-            plain = self._pool.lend(run.layout.size_bytes)
-            return run.layout.decompress(data, record.frame_sizes, plain)
+        if record.layout.compression:
+            plain = self._pool.lend(record.layout.size_bytes)
+            return record.layout.decompress(data, record.frame_sizes, plain)
         return data
 
     def _reclaim(self) -> bool:

@@ -1,7 +1,7 @@
 """All that depends on JAX's version, or on a corner of its API that is likely to move."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 from jax.extend import linear_util
@@ -68,8 +68,8 @@ def evaluate_known(
     """Compute now what `function` can compute without its arguments, looking inside `jit` too.
 
     Returns:
-        Its outputs, with `None` for the unknown ones and for those in `force`; a jaxpr that computes
-        these from some values and the arguments; and those values.
+        Its outputs, with `None` for the unknown ones and for those in `force`; a jaxpr that
+        computes these from some values and the arguments; and those values.
     """
     info = jax.api_util.debug_info("diskvjp", function, unknown_types, {})
     jaxpr, outputs, values = pe.trace_to_jaxpr_nounits(
@@ -115,7 +115,9 @@ def register_checkpoint_rule(
     `rule(known, eqn)` returns that part. The whole equation is run again in the backward pass.
     """
 
-    def adapted(_policy: Any, unknown: list[bool], present: list[bool], eqn: JaxprEqn) -> Any:
+    def adapted(
+        _policy: Any, unknown: Sequence[bool], present: Sequence[bool], eqn: JaxprEqn
+    ) -> Any:
         early = rule([not flag for flag in unknown], eqn)
         known_outputs = set(early.outvars) if early else set()
         saved = [var for var, flag in zip(eqn.invars, present, strict=True) if not flag]
@@ -140,7 +142,7 @@ def emit_callback(
         callback,
         None,
         list(operands),
-        ctx.avals_in,
+        cast(Any, ctx.avals_in),
         ctx.avals_out,
         has_side_effect=True,
         returns_token=False,

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from .jaxprs import inner_jaxprs
+from .jaxprs import all_equations, inner_jaxprs
+from .trees import size_bytes
 
 # A guess at the trips of a loop that stops on a condition: typically a solver's.
 _WHILE_TRIPS = 20
@@ -17,6 +18,7 @@ _COSTLY = {
     **dict.fromkeys(["sin", "cos", "tan", "pow", "atan2", "random_bits", "sort"], 40),
 }
 _SOLVERS = {"cholesky", "lu", "qr", "geqrf", "eigh", "eig", "svd", "triangular_solve"}
+_UNFUSED = {"dot_general", "conv_general_dilated", "fft", "sort", "scan", "while", *_SOLVERS}
 _MULTIPLY_ADDS_PER_OPERATION = 4
 
 
@@ -31,8 +33,8 @@ def count_work(jaxpr: Jaxpr) -> Work:
         name = eqn.primitive.name
         if name == "custom_linear_solve":
             inner = [count_work(eqn.params["jaxprs"].solve.jaxpr)]
-        elif hasattr(op := eqn.params.get("op"), "work"):
-            inner = [op.work]
+        elif work := getattr(eqn.params.get("op"), "work", None):
+            inner = [work]
         else:
             inner = [count_work(jaxpr) for jaxpr in inner_jaxprs(eqn)]
         if name == "cond":
@@ -50,9 +52,15 @@ def loop_work(step: Jaxpr, length: int | None) -> Work:
     return Work(*(trips * amount for amount in count_work(step)))
 
 
+def widest_bytes(jaxpr: Jaxpr) -> int:
+    """Return the size of the largest result that XLA cannot fuse away."""
+    unfused = (eqn for eqn in all_equations(jaxpr) if eqn.primitive.name in _UNFUSED)
+    return max((size_bytes([var.aval for var in eqn.outvars]) for eqn in unfused), default=0)
+
+
 def _operations(eqn: JaxprEqn) -> float:
     name = eqn.primitive.name
-    inputs = [getattr(var.aval, "shape", ()) for var in eqn.invars]
+    inputs: list[tuple[int, ...]] = [getattr(var.aval, "shape", ()) for var in eqn.invars]
     produced = sum(math.prod(getattr(var.aval, "shape", ())) for var in eqn.outvars)
     if name in _FREE:
         return 0

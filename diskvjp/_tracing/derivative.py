@@ -104,7 +104,6 @@ def differentiate(
     args: Tree,
     tangents: Tree,
     moved: Mask,
-    *,
     together: Callable[[Tree, Tree], tuple[Tree, Tree]],
     record: Callable[[Tree], tuple[Tree, Tree]],
     transposed: Callable[[Tree, Tree, Tree], Tree],
@@ -120,7 +119,7 @@ def differentiate(
     moved_types = tangent_types(keep(op.out_types, moved))
     linear = Linear(
         lambda saved, tangents: together(saved[0], tangents)[1],
-        lambda saved, cotangents: transposed(*saved, cotangents),
+        lambda saved, cotangents: transposed(saved[0], saved[1], cotangents),
         moved_types,
         op.effects,
         op.x64,

@@ -35,7 +35,8 @@ def mask_from(like: Tree, flags: Any) -> Mask:
 
 def aligned(tree: Tree, like: Tree) -> list[Any]:
     """Return the leaf or hole of `tree` at each leaf of `like`."""
-    return jax.tree.structure(like).flatten_up_to(tree)
+    structure: Any = jax.tree.structure(like)
+    return structure.flatten_up_to(tree)
 
 
 def keep(tree: Tree, mask: Mask) -> Tree:

@@ -1,0 +1,134 @@
+"""One method on one workload, in a process of its own.
+
+It reads its task as one line of JSON, compiles, and answers with a line. It then runs one gradient
+for each further line, so that the parent can interleave several workers.
+"""
+
+import dataclasses
+import functools
+import json
+import resource
+import sys
+import tempfile
+import time
+from typing import Any
+
+import jax
+import numpy as np
+
+import diskvjp
+
+from . import peers, stores  # noqa: F401 (it registers two backends)
+from .workloads import WORKLOADS, Workload
+
+
+def compile_gradient(workload: Workload, rollout: peers.Rollout) -> Any:
+    gradient = jax.jit(jax.grad(functools.partial(workload.loss, rollout)))
+    return gradient.lower(workload.params).compile()
+
+
+def temporary_bytes(workload: Workload, rollout: peers.Rollout) -> int:
+    return compile_gradient(workload, rollout).memory_analysis().temp_size_in_bytes
+
+
+def plan_for(workload: Workload, **options: Any) -> diskvjp.Plan:
+    step = functools.partial(workload.step, workload.params)
+    return diskvjp.plan(
+        step, jax.eval_shape(workload.start, workload.params), workload.xs, **options
+    )
+
+
+def nested_within_budget(workload: Workload, extra_levels: int) -> tuple[peers.Rollout, str]:
+    """Take the fewest levels that fit, each of which costs a sweep, or some more than that."""
+    sizes = [
+        plan_for(workload, store="memory://", strategy=strategy, segment_length=1).record_bytes
+        for strategy in ("carries", "residuals")
+    ]
+    for levels in range(2, 12):
+        lengths = peers.leanest_nesting(workload.length, levels, *sizes)
+        if lengths and temporary_bytes(workload, peers.nested(lengths)) <= workload.budget_bytes:
+            if not extra_levels:
+                return peers.nested(lengths), "x".join(map(str, lengths))
+            extra_levels -= 1
+    raise LookupError("no nesting fits the budget")
+
+
+def most_checkpoints(workload: Workload, make: Any) -> tuple[peers.Rollout, str]:
+    few, more = (temporary_bytes(workload, make(count)) for count in (2, 3))
+    count = min(workload.length, 2 + (workload.budget_bytes - few) // (more - few))
+    if count < 1:
+        raise LookupError("one checkpoint does not fit the budget")
+    return make(count), f"{count} checkpoints"
+
+
+def peer(workload: Workload, task: dict[str, Any], folder: str) -> tuple[peers.Rollout, str]:
+    match task["method"]:
+        case "lax.scan":
+            return peers.plain, ""
+        case "nested":
+            return nested_within_budget(workload, task.get("extra_levels", 0))
+        case "equinox":
+            return most_checkpoints(workload, peers.equinox)
+        case "equinox while":
+            return most_checkpoints(workload, peers.equinox_while)
+        case "np.save":
+            return peers.save_each_step(folder), ""
+        case "pinned_host":
+            return peers.pinned_host(workload.length), ""
+    raise ValueError(f"Unknown method {task['method']!r}.")
+
+
+def ours(method: str, options: dict[str, Any]) -> peers.Rollout:
+    if method == "diskvjp while":
+        return peers.as_while(functools.partial(diskvjp.while_loop_with_disk_residuals, **options))
+    scan = functools.partial(diskvjp.scan_with_disk_residuals, **options)
+    return lambda step, params, init, xs: scan(functools.partial(step, params), init, xs)
+
+
+def serve(task: dict[str, Any], folder: str) -> None:
+    workload = WORKLOADS[task["workload"]](task.get("scale", 1))
+    workload = dataclasses.replace(workload, budget_bytes=task.get("budget", workload.budget_bytes))
+    store = diskvjp.open_store(
+        task.get("store", "{}").format(folder), storage_options=task.get("storage_options")
+    )
+    options = {"store": store, "memory": workload.budget_bytes, **task.get("options", {})}
+    is_ours = task["method"].startswith("diskvjp")
+    rollout, setting = (
+        (ours(task["method"], options), "") if is_ours else peer(workload, task, folder)
+    )
+
+    jax.clear_caches()
+    start = time.perf_counter()
+    compiled = compile_gradient(workload, rollout)
+    facts = {"compile_seconds": time.perf_counter() - start, "setting": setting}
+    facts["temporary_bytes"] = compiled.memory_analysis().temp_size_in_bytes
+    if task["method"] == "diskvjp":
+        plan = plan_for(workload, **options)
+        spans = "/".join(map(str, (plan.segment_length, *plan.levels)))
+        facts |= {"setting": f"{plan.strategy} {spans}", "plan": dataclasses.asdict(plan)}
+    print(json.dumps(facts), flush=True)
+
+    for _ in sys.stdin:
+        before, start = store.stats(), time.perf_counter()
+        gradient = jax.block_until_ready(compiled(workload.params))
+        seconds = time.perf_counter() - start
+        store.flush()
+        after = store.stats()
+        result = {
+            "seconds": seconds,
+            "stall_seconds": after.stall_seconds - before.stall_seconds,
+            "bytes_written": after.bytes_written - before.bytes_written,
+            "gradient_norm": float(np.linalg.norm(np.asarray(gradient, np.float64))),
+            "peak_rss_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
+        }
+        print(json.dumps(result), flush=True)
+    store.close()
+
+
+if __name__ == "__main__":
+    task = json.loads(sys.stdin.readline())
+    with tempfile.TemporaryDirectory(dir=task["folder"]) as folder:
+        try:
+            serve(task, folder)
+        except LookupError as error:
+            print(json.dumps({"skipped": str(error)}), flush=True)

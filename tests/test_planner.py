@@ -1,0 +1,151 @@
+"""Plans as plain data, and as predictions of what a gradient really does."""
+
+import dataclasses
+import functools
+import logging
+import random
+
+import jax
+import jax.numpy as jnp
+import pytest
+from checks import assert_close, settled, temporary_bytes
+from jax import lax
+
+import diskvjp
+from diskvjp._planner import DEFAULT_MEMORY_BYTES, Problem, choose_plan
+
+MIB = 2**20
+WAVE = Problem(4096, 2 * MIB, MIB, 2 * MIB, MIB, 10 * MIB, 0, operations=3e6, equations=12)
+
+
+def choose(memory=64 * MIB, strategy="auto", segment_length=None, **changes):
+    return choose_plan(dataclasses.replace(WAVE, **changes), strategy, segment_length, memory)
+
+
+def test_cheap_steps_are_recomputed_and_costly_ones_are_not():
+    assert choose().strategy == "carries"
+    costly = choose(operations=3e9)
+    assert (costly.strategy, costly.recomputed_steps) == ("residuals", 0)
+
+
+@pytest.mark.parametrize("changes", [{"bytes_per_second": 20e6}, {"on_cpu": False}])
+def test_a_store_that_lags_gets_long_segments_with_checkpoints_inside(changes):
+    plan = choose(**changes)
+    assert plan.levels and plan.segment_length > 4 * choose().segment_length
+
+
+def test_a_plan_keeps_to_max_bytes_if_it_can():
+    assert choose(max_bytes=20 * MIB).bytes_written <= 20 * MIB
+
+
+def test_the_default_budget_grows_only_when_a_step_needs_it():
+    assert choose(None).device_bytes <= DEFAULT_MEMORY_BYTES
+    assert choose(None, working_bytes=2**30).device_bytes < 2.1 * 2**30
+    assert choose(None, "residuals", 1000).segment_length == 1000
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_problems_get_consistent_plans(seed):
+    rng = random.Random(seed)
+    size = lambda: rng.choice([0, int(10 ** rng.uniform(0, 8))])
+    carry, residual, length = size(), size(), int(10 ** rng.uniform(0, 7))
+    problem = Problem(length, carry, residual, carry, residual, size(), 0, size(), 5)
+    strategy, fixed = rng.choice(["auto", "carries"]), rng.choice([None, rng.randint(1, 99)])
+    memory = problem.working_bytes + rng.randint(20, 999) * max(carry, residual, 1)
+    plan = choose_plan(problem, strategy, fixed, memory)
+    assert plan.device_bytes <= memory
+    assert strategy in ("auto", plan.strategy)
+    assert fixed is None or plan.segment_length == min(fixed, length)
+    assert (plan.segments - 1) * plan.segment_length < length <= plan.segments * plan.segment_length
+    spans = (plan.segment_length, *plan.levels)
+    assert all(outer > inner for outer, inner in zip(spans, spans[1:]))
+    assert plan.recomputed_steps <= length * len(spans)
+
+
+def step_with(model):
+    def step(fields, _):
+        before, now = fields
+        return (now, 2 * now - before + model * (jnp.roll(now, 1) - now)), None
+
+    return step
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"memory": "1MiB"},
+        {"memory": "1MiB", "strategy": "residuals"},
+        {"memory": "1MiB", "strategy": "residuals", "compression": "int16"},
+        {"memory": "600kB", "segment_length": 200},
+    ],
+    ids=str,
+)
+def test_a_plan_predicts_the_gradient(options, store, caplog):
+    model = jnp.full(4096, 1e-4)
+    init = jnp.linspace(0, 1, 4096), jnp.linspace(0, 1, 4096) ** 2
+    loss = lambda scan, model: (scan(step_with(model), init, length=300)[0][1] ** 2).sum()
+    scan = functools.partial(diskvjp.scan_with_disk_residuals, store=store, **options)
+    gradient = jax.grad(functools.partial(loss, scan))
+    shapes = jax.eval_shape(lambda: init)
+    plan = diskvjp.plan(step_with(model), shapes, length=300, store=store, **options)
+
+    with caplog.at_level(logging.INFO, "diskvjp"):
+        assert_close(gradient(model), jax.grad(loss, 1)(lax.scan, model), 1e-3)
+    assert str(plan) in caplog.text
+    stats = settled(store)
+    assert (stats.records_written, stats.bytes_written) == (plan.segments, plan.bytes_written)
+    memory = temporary_bytes(gradient, model)
+    assert memory <= (MIB if options["memory"] == "1MiB" else 600_000)
+    assert plan.device_bytes == pytest.approx(memory, rel=0.2)
+    plain = temporary_bytes(jax.grad(functools.partial(loss, lax.scan)), model)
+    assert plan.scan_bytes == pytest.approx(plain, rel=0.2)
+
+
+def test_recomputed_steps_are_counted_exactly(store):
+    calls = []
+
+    def step(c, _):
+        one = jax.pure_callback(lambda c: calls.append(1) or c * 0 + 1, c[1], c[1])
+        return (jnp.sin(c[0] * one), c[1] + 1), None
+
+    options = {"store": store, "memory": "150kB", "segment_length": 60, "strategy": "carries"}
+    init = lambda u: (u, jnp.int32(0))
+    loss = lambda u: diskvjp.scan_with_disk_residuals(step, init(u), length=99, **options)[0][
+        0
+    ].sum()
+    plan = diskvjp.plan(step, init(jnp.ones(2000)), length=99, **options)
+    jax.grad(loss)(jnp.ones(2000)).block_until_ready()
+    assert plan.levels and len(calls) == 99 + plan.recomputed_steps
+
+
+def test_the_trips_of_inner_loops_count(store):
+    def plan(trips):
+        solve = jax.custom_jvp(lambda u: lax.fori_loop(0, trips, lambda _, u: u * 0.9, u))
+        solve.defjvp(lambda u, t: (solve(*u), u[0] * t[0]))
+        return diskvjp.plan(lambda u, _: (solve(u), None), jnp.ones(10**5), length=999, store=store)
+
+    assert (plan(1).strategy, plan(1000).strategy) == ("carries", "residuals")
+
+
+def test_a_stated_speed_changes_the_plan(store, tmp_path):
+    field = jax.ShapeDtypeStruct((512 * 512,), jnp.float32)
+    plan = functools.partial(
+        diskvjp.plan, step_with(jnp.ones(field.shape)), (field, field), None, 4096
+    )
+    with diskvjp.open_store(
+        tmp_path / "slow", bytes_per_second="5 MB", latency_seconds=0.1
+    ) as slow:
+        assert plan(store=slow).bytes_written < plan(store=store).bytes_written / 4
+        assert plan(store=slow) == plan(store=slow)
+
+
+def test_it_prints_readably_and_says_when_stacked_arrays_dominate(store):
+    xs = jax.ShapeDtypeStruct((100_000, 1000), jnp.float32)
+    plan = lambda step: str(diskvjp.plan(step, jnp.ones(1000), xs, store=store, memory="8MiB"))
+    text = plan(lambda c, x: (jnp.sin(c + x), c))
+    for label in ("strategy", "segments", "device memory", "host memory", "written", "recomputed"):
+        assert label in text
+    assert "lax.scan keeps  381.5 MiB" in text
+    assert "stacked xs and ys take 762.9 MiB" in text
+    assert "stacked" not in str(diskvjp.plan(step_with(1.0), (1.0, 1.0), length=9, store=store))
+    assert diskvjp.plan(step_with(1.0), (1.0, 1.0), length=0, store=store).bytes_written == 0
