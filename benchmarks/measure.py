@@ -55,7 +55,8 @@ def print_table(rows: dict[str, Row]) -> None:
         times = row["all_seconds"]
         sizes = (row[key] / MIB for key in ("temporary_bytes", "peak_rss_bytes", "bytes_written"))
         print(
-            f"| {name} | {row['setting']} | {row['seconds']:.2f} ({min(times):.2f}-{max(times):.2f})",
+            f"| {name} | {row['setting']}",
+            f"| {row['seconds']:.2f} ({min(times):.2f}-{max(times):.2f})",
             "| {:.1f} | {:.0f} | {:.1f}".format(*sizes),
             f"| {row['compile_seconds']:.2f} |",
         )

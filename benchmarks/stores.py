@@ -16,6 +16,7 @@ class Throttled(NpyBackend):
     def __init__(self, uri: str, _options: dict[str, Any]) -> None:
         super().__init__(LocalFolder(uri.partition("://")[2]))
         self.bytes_per_second, self.latency_seconds, self.concurrency = 20e6, 0.05, 8
+        self.cache_bytes = 0
         self._link = threading.Lock()
 
     def write(self, run: str, index: int, data: Any) -> None:
@@ -41,6 +42,7 @@ class Uncached(NpyBackend):
 
     def __init__(self, uri: str, _options: dict[str, Any]) -> None:
         super().__init__(LocalFolder(uri.partition("://")[2]))
+        self.cache_bytes = 0
 
     def write(self, run: str, index: int, data: Any) -> None:
         super().write(run, index, data)

@@ -8,7 +8,6 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
 
 from .measure import MIB, Row, check_gradients, print_table, race, target
 
@@ -30,12 +29,14 @@ class Bench:
     scale: float
     results: dict[str, dict[str, Row]] = dataclasses.field(default_factory=dict)
 
-    def race(self, title: str, workload: str, tasks: dict[str, Row], **how: Any) -> dict[str, Row]:
+    def race(
+        self, title: str, workload: str, tasks: dict[str, Row], rounds: int = 0, alike: bool = True
+    ) -> dict[str, Row]:
         print(f"\n## {title}\n", flush=True)
         common = {"workload": workload, "scale": self.scale}
         tasks = {name: common | task for name, task in tasks.items()}
-        rows = self.results[title] = race(tasks, self.folder, how.get("rounds", self.rounds))
-        if how.get("alike", True):
+        rows = self.results[title] = race(tasks, self.folder, rounds or self.rounds)
+        if alike:
             check_gradients(rows)
         print_table(rows)
         return rows
@@ -74,7 +75,7 @@ def check_plan(rows: dict[str, Row], budget_mib: float) -> None:
 
 def wave(bench: Bench) -> None:
     tasks = {"diskvjp": OURS, **SCAN, **IN_MEMORY, "np.save each step": {"method": "np.save"}}
-    tasks |= {"no page cache": OURS | {"store": "uncached://{}"}, **by_hand("carries", 8, 16, 48)}
+    tasks |= {"no page cache": OURS | {"store": "uncached://{}"}, **by_hand("carries", 16, 32)}
     rows = bench.race("2-D wave", "wave", tasks)
     for others, most in {"lax.scan": 0.9, "nested": 0.7, "Equinox": 0.4, "np.save": 0.25}.items():
         compare(rows, others, most)
@@ -83,22 +84,26 @@ def wave(bench: Bench) -> None:
 
 
 def flow(bench: Bench) -> None:
-    tasks = {"diskvjp": OURS, **SCAN, **IN_MEMORY, **by_hand("carries", 2, 8, 64)}
-    rows = bench.race("Navier-Stokes", "flow", tasks | by_hand("residuals", 2, 8))
+    tasks = {"diskvjp": OURS, **SCAN, **IN_MEMORY, **by_hand("carries", 8)}
+    rows = bench.race(
+        "Navier-Stokes", "flow", tasks | by_hand("residuals", 4, 10), 2 * bench.rounds
+    )
     compare(rows, "lax.scan", 1.25)
     check_plan(rows, 16)
 
 
 def implicit(bench: Bench) -> None:
     tasks = {"diskvjp": OURS, **SCAN, **IN_MEMORY, **by_hand("residuals", 2, 8, 40)}
-    rows = bench.race("Implicit step", "implicit", tasks | by_hand("carries", 20))
+    rows = bench.race("Implicit step", "implicit", tasks | by_hand("carries", 20), 5 * bench.rounds)
     compare(rows, "lax.scan", 1.2)
     check_plan(rows, 8)
 
 
 def tiny(bench: Bench) -> None:
     tasks = {"diskvjp": OURS, **SCAN, **IN_MEMORY, **by_hand("carries", 1024, 8192)}
-    rows = bench.race("512-byte carry", "tiny", tasks | by_hand("residuals", 1024, 8192))
+    rows = bench.race(
+        "512-byte carry", "tiny", tasks | by_hand("residuals", 1024, 8192), 3 * bench.rounds
+    )
     compare(rows, "lax.scan", 1.2)
     check_plan(rows, 16)
 

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import os
 import re
 import sys
 import time
@@ -47,10 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _choose_uri(argument: str | None) -> str:
-    if argument is not None:
-        return normalize_uri(argument)
-    variable = os.environ.get("DISKVJP_STORE", "")
-    return normalize_uri(variable) if variable.strip() else default_uri()
+    return default_uri() if argument is None else normalize_uri(argument)
 
 
 def _parser() -> argparse.ArgumentParser:

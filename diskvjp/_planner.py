@@ -20,6 +20,8 @@ DEFAULT_MEMORY_BYTES = 256 * 2**20
 # A loop that stops on a condition is planned as if it ran this long.
 _ASSUMED_STEPS = 4096
 _MOST_LEVELS = 4
+_CPU_CACHE_BYTES = 32 * 2**20
+_CACHE_BYTES_PER_SECOND = 3e9
 _ABOUT_AS_FAST = 1.02
 
 
@@ -33,7 +35,7 @@ class _Machine(NamedTuple):
     seconds_per_record: float
 
 
-_CPU = _Machine(10e9, 20e-9, 3e9, 0.8e9, 400e-6)
+_CPU = _Machine(10e9, 5e-9, 3e9, 1.2e9, 600e-6)
 _ACCELERATOR = _Machine(1e12, 1e-6, 500e9, 2e9, 400e-6)
 
 
@@ -67,6 +69,7 @@ class Problem:
     on_cpu: bool = True
     bytes_per_second: float = 500e6
     latency_seconds: float = 0.0005
+    cache_bytes: int = 0
     concurrency: int = 2
     max_bytes: int | None = None
     buffer_bytes: int | None = None
@@ -126,6 +129,22 @@ class Plan:
                 "to avoid that, reduce ys into the carry and compute xs in the body"
             )
         return "\n".join(f"{name:<15} {text}" for name, text in rows.items())
+
+
+NO_STEPS = Plan(
+    strategy="carries",
+    length=0,
+    segment_length=1,
+    levels=(),
+    segments=0,
+    record_bytes=0,
+    bytes_written=0,
+    device_bytes=0,
+    host_bytes=0,
+    recomputed_steps=0,
+    scan_bytes=0,
+    stacked_bytes=0,
+)
 
 
 class _Option(NamedTuple):
@@ -256,6 +275,8 @@ def _seconds(problem: Problem, option: _Option) -> float:
     segments = _divide(steps, option.segment_length)
     step = problem.operations / machine.operations_per_second
     step += (1 + problem.equations) * machine.seconds_per_equation
+    if problem.carry_bytes > _CPU_CACHE_BYTES:  # Then the step waits for memory.
+        step += problem.carry_bytes / machine.stack_bytes_per_second
 
     stacked: float = (
         problem.residual_bytes * steps * (_taped_steps(option) > 1 or not option.levels)
@@ -267,7 +288,8 @@ def _seconds(problem: Problem, option: _Option) -> float:
 
     handling = machine.seconds_per_record + record_bytes / machine.record_bytes_per_second
     in_flight = min(problem.concurrency, records_in_flight(record_bytes, problem.buffer_bytes))
-    transfer = record_bytes / problem.bytes_per_second
+    is_cached = _written_bytes(problem, option) <= problem.cache_bytes and problem.length
+    transfer = record_bytes / (_CACHE_BYTES_PER_SECOND if is_cached else problem.bytes_per_second)
     one_way = segments * max(transfer, (transfer + problem.latency_seconds) / in_flight)
     # Nothing hides the read of the last record, nor its write if it comes after the last step.
     turn = (transfer + problem.latency_seconds) * (2 if option.strategy == "residuals" else 1)

@@ -41,17 +41,15 @@ def loops(store, strategy):
     }
 
 
-def by_hand(mesh, loop, check_vma=True):
-    """A loss whose steps exchange halos and sum over all shards."""
+def by_hand(mesh, loop, check_vma=True, sums=False):
+    """A loss whose steps exchange halos, and perhaps sum over all shards."""
     count = mesh.shape["x"]
 
     def local(u, rate):
         def step(u):
             halo = lax.ppermute(u[-1:], "x", [(i, (i + 1) % count) for i in range(count)])
-            return (
-                jnp.sin(rate * u + jnp.concatenate([halo, u[:-1]]) / 2)
-                + lax.psum(u.mean(), "x") / 9
-            )
+            u = jnp.sin(rate * u + jnp.concatenate([halo, u[:-1]]) / 2)
+            return u + lax.psum(u.mean(), "x") / 9 if sums else u
 
         return lax.psum((loop(step, u) ** 2).sum(), "x")
 
@@ -95,10 +93,10 @@ def in_shard_map(folder):
     store = diskvjp.open_store(folder)
     for strategy in ("carries", "residuals"):
         plain, ours = loops(store, strategy)
-        expected = gradient(by_hand(mesh, plain))(*args)
+        expected = gradient(by_hand(mesh, plain, sums=True))(*args)
         for loop, records in ours.values():
             with writes(store, 4 * records):
-                assert_alike(gradient(by_hand(mesh, loop))(*args), expected)
+                assert_alike(gradient(by_hand(mesh, loop, sums=True))(*args), expected)
 
     scan = ours["scan"][0]
     hvp = lambda f: jax.jit(lambda *args: jax.jvp(jax.grad(f, (0, 1)), args, args))
@@ -112,7 +110,7 @@ def in_shard_map(folder):
         with writes(store, 12):
             assert_alike(make(scan)(*args), make(plain)(*args))
     with writes(store, 12):
-        offloaded = diskvjp.offload(by_hand(mesh, plain), store=store, segment_length=3)
+        offloaded = diskvjp.offload(by_hand(mesh, plain, sums=True), store=store, segment_length=3)
         assert_alike(gradient(offloaded)(*args), expected)
 
     # With no collective in the body, each shard may take as many steps as it likes.
@@ -180,7 +178,8 @@ def with_faults(folder):
 
     store = hooked_store(folder, hook)
     plain, ours = loops(store, "carries")
-    for make in (functools.partial(by_hand, mesh), by_compiler):
+    # Without `check_vma`, no step has any collective but `ppermute`.
+    for make in (functools.partial(by_hand, mesh, check_vma=False), by_compiler):
         forward = lambda loop, make=make: jax.jit(functools.partial(jax.vjp, make(loop)))(*args)[1]
         backward = jax.jit(lambda pullback: pullback(1.0))
         expected = backward(forward(plain))
@@ -191,7 +190,7 @@ def with_faults(folder):
         store.clear()
 
         reads.append(itertools.count())
-        with pytest.raises(Exception, match="StoreError"):
+        with pytest.raises(Exception, match="injected fault"):
             jax.block_until_ready(backward(forward(ours["scan"][0])))
         reads.clear()
         assert_alike(backward(forward(ours["scan"][0])), expected)

@@ -300,17 +300,15 @@ def test_a_mutable_ref_is_refused_in_reverse_mode(disk_scan):
 
 
 @pytest.mark.parametrize("ordered", [False, True])
-@pytest.mark.parametrize("kind", ["debug", "io"])
-def test_a_callback_without_result_fires_once_a_step(kind, ordered, disk_scan, store):
+def test_a_callback_without_result_fires_once_a_step(ordered, disk_scan, store):
     seen = []
 
     @jax.jit
     def report(t):
-        note = lambda t: seen.append(int(t))
-        if kind == "debug":
-            lax.cond(t >= 0, lambda: jax.debug.callback(note, t, ordered=ordered), lambda: None)
-        else:
-            io_callback(note, None, t, ordered=ordered)
+        note = lambda: jax.debug.callback(lambda t: seen.append(int(t)), t, ordered=ordered)
+        lax.cond(t >= 0, note, lambda: None)
+        # JAX itself drops this kind from a gradient, but it must not be refused.
+        io_callback(lambda t: None, None, t, ordered=ordered)
 
     def loss(scan, p):
         def step(c, t):
@@ -364,3 +362,64 @@ def test_no_global_setting_changes(disk_scan):
     before = dict(jax.config.values)
     jax.grad(loss_through(disk_scan))(PARAMS)
     assert jax.config.values == before
+
+
+@jax.custom_vjp
+def root(x):
+    return jnp.sqrt(x)
+
+
+root.defvjp(lambda x: (root(x), root(x)), lambda y, g: (g / (2 * y),))
+
+DIAGNOSTICS = {
+    "custom_vjp": lambda total, u: total + root((u**2).sum()),
+    "inner scan": lambda total, u: lax.scan(
+        lambda s, _: ((s[0] + jnp.linalg.norm(s[1]), s[1] * 2), None), (total, u), length=2
+    )[0][0],
+}
+
+
+@pytest.mark.parametrize("name", DIAGNOSTICS)
+def test_the_backward_rule_of_an_unused_output_does_not_run(name, disk_scan, store):
+    def loss(scan, p):
+        def step(c, _):
+            total = DIAGNOSTICS[name](c[1], c[0])
+            return (jnp.sin(c[0] * p + p), total), total
+
+        (u, total), ys = scan(step, (p * 0, 0.0), length=5)
+        return u.sum(), (total, ys)
+
+    make = lambda scan: jax.jit(jax.grad(functools.partial(loss, scan), has_aux=True))
+    assert_matches(make, disk_scan, store, PARAMS)
+
+
+@pytest.mark.parametrize("source", ["inner loop", "rng_uniform", "ref in a rule"])
+def test_hidden_state_is_refused_in_reverse_mode(source, disk_scan):
+    draw = lambda a: a + io_callback(lambda: np.float32(1), jax.typeof(a))
+    double = jax.custom_vjp(lambda c: 2 * c)
+    double.defvjp(lambda c: (2 * jax.new_ref(c)[...], None), lambda _, g: (2 * g,))
+    bodies = {
+        "inner loop": lambda c: (
+            c * diskvjp.while_loop_with_disk_residuals(lambda a: a < 1, draw, jnp.float32(0))
+        ),
+        "rng_uniform": lambda c: c * lax.rng_uniform(0.0, 1.0, ()),
+        "ref in a rule": double,
+    }
+    loss = lambda p: disk_scan(lambda c, _: (bodies[source](c), None), p, length=4)[0].sum()
+    with pytest.raises(NotImplementedError, match="run again"):
+        jax.grad(loss)(PARAMS)
+
+
+def test_a_callback_in_an_inner_disk_loop_fires_once_a_step(disk_scan, store):
+    seen = []
+
+    def loss(scan, p):
+        def inner(c, _):
+            jax.debug.callback(seen.append, c[0])
+            return jnp.sin(c * p), None
+
+        return scan(lambda c, _: (c * scan(inner, c, length=2)[0], None), p, length=7)[0].sum()
+
+    assert_matches(gradient_of(loss), disk_scan, store, PARAMS)
+    jax.effects_barrier()
+    assert len(seen) == 2 * 14

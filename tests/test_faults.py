@@ -178,12 +178,17 @@ def test_a_failure_of_the_last_write_is_reported_with_no_backward_pass(tmp_path)
         store.flush()
 
 
-def test_a_full_quota_evicts_idle_runs(tmp_path):
+def with_quota(folder, records, **settings):
     def quota(method, index):
-        if method == "write" and len(records_in(tmp_path)) >= 4:
+        if method == "write" and len(records_in(folder)) >= records:
+            time.sleep(0.01)  # So that the next write hits it too, before anything is evicted.
             raise OSError(errno.EDQUOT, "Disk quota exceeded")
 
-    with hooked_store(tmp_path, quota, buffer_bytes=1) as store:
+    return hooked_store(folder, quota, **settings)
+
+
+def test_a_full_quota_evicts_idle_runs(tmp_path):
+    with with_quota(tmp_path, 3) as store:
         jax.block_until_ready(jax.vjp(loss_in(store), PARAMS))
         store.flush()
         assert_close(jax.grad(loss_in(store))(PARAMS), plain_gradient())
@@ -213,7 +218,8 @@ def test_a_while_loop_that_outgrows_max_bytes_is_an_error(tmp_path):
         assert_close(gradient(1.0, 1), jnp.cos(1.0))
 
 
-def test_an_aborted_sweep_does_not_block_the_store(tmp_path):
+@pytest.mark.parametrize("limit", ["max_bytes", "quota"])
+def test_an_aborted_sweep_does_not_block_the_store(limit, tmp_path):
     def check(t):
         if t == 7:
             raise RuntimeError("the user's own")
@@ -223,11 +229,13 @@ def test_an_aborted_sweep_does_not_block_the_store(tmp_path):
         settings = {"store": store, "strategy": "carries", "segment_length": 3}
         return diskvjp.scan_with_disk_residuals(step, p, jnp.arange(8), **settings)[0].sum()
 
-    with diskvjp.open_store(tmp_path, max_bytes=36) as store:
+    store = with_quota(tmp_path, 3) if limit == "quota" else hooked_store(tmp_path, max_bytes=36)
+    with store:
         with pytest.raises(FAILURES, match="the user's own"):
             jax.grad(aborting)(PARAMS).block_until_ready()
         with contextlib.suppress(*FAILURES):
             jax.effects_barrier()
+        store.flush()
         assert_close(jax.grad(loss_in(store, strategy="carries"))(PARAMS), plain_gradient())
 
 

@@ -8,6 +8,7 @@ import exponax
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from checks import PARAMS, assert_close, assert_used, loss_through, settled, temporary_bytes
 from jax import lax
@@ -143,16 +144,24 @@ def test_signature_static_arguments_and_auxiliary_outputs(offload, store):
     assert_used(store)
 
 
-def test_closed_over_tracers_and_unhashable_arguments(offload, store):
+def test_closed_over_tracers(offload, store):
+    loss = lambda wrap, p: wrap(lambda length: steps(p, jnp.ones(3), length).sum())(np.int64(9))
+    assert_close(jax.grad(loss, 1)(offload, 1.1), jax.grad(loss, 1)(lambda f: f, 1.1))
+    assert_used(store)
+
+
+def test_an_argument_that_was_changed_in_place_is_traced_again(offload, store):
     class Settings:
-        __hash__ = None
-        length = 9
+        pass
 
-    def loss(wrap, settings, p):
-        return wrap(lambda settings: steps(p, jnp.ones(3), settings.length).sum())(settings)
+    def loss(p, settings):
+        traces.append(1)
+        return steps(p, jnp.array(settings.grid["start"]), settings.length).sum()
 
-    settings = Settings()
-    for settings.length in (9, 12):
-        expected = jax.grad(functools.partial(loss, lambda f: f, settings))(1.1)
-        assert_close(jax.grad(functools.partial(loss, offload, settings))(1.1), expected)
+    settings, traces, gradient = Settings(), [], jax.grad(offload(loss))
+    settings.grid, settings.itself = {"start": np.ones(3)}, settings
+    for settings.length, start in [(9, 1), (12, 1), (12, 2), (12, 2)]:
+        settings.grid["start"][:] = start
+        assert_close(gradient(1.1, settings), jax.grad(loss)(1.1, settings))
+    assert len(traces) == 3 + 4
     assert_used(store)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import logging
 import random
 
@@ -58,7 +59,7 @@ def test_random_problems_get_consistent_plans(seed):
     assert fixed is None or plan.segment_length == min(fixed, length)
     assert (plan.segments - 1) * plan.segment_length < length <= plan.segments * plan.segment_length
     spans = (plan.segment_length, *plan.levels)
-    assert all(outer > inner for outer, inner in zip(spans, spans[1:]))
+    assert all(outer > inner for outer, inner in itertools.pairwise(spans))
     assert plan.recomputed_steps <= length * len(spans)
 
 

@@ -1,10 +1,20 @@
 """`save` and `load`, by themselves and in a user's own `custom_vjp`."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from checks import PARAMS, assert_close, assert_same_bits, assert_used, files_under, settled
+from checks import (
+    PARAMS,
+    assert_close,
+    assert_same_bits,
+    assert_used,
+    files_under,
+    loss_through,
+    settled,
+)
 from jax import lax
 
 import diskvjp
@@ -221,3 +231,16 @@ def test_saved_records_are_never_evicted(tmp_path):
                 assert "max_bytes" in str(error)
                 outcomes.append("refused")
         assert sorted(outcomes) == ["loaded", "loaded", "refused"]
+
+
+def test_consumed_records_make_way_and_live_ones_count_against_a_loop(tmp_path):
+    with diskvjp.open_store(tmp_path / "small", max_bytes=3 * PARAMS.nbytes) as store:
+        for _ in range(10):
+            assert_same_bits(load(save(PARAMS, store=store), consume=True), PARAMS)
+        jax.block_until_ready(save(PARAMS, store=store))
+        store.flush()
+        scan = functools.partial(
+            diskvjp.scan_with_disk_residuals, store=store, strategy="carries", segment_length=3
+        )
+        with pytest.raises(Exception, match="beside what save has stored"):
+            jax.grad(loss_through(scan))(PARAMS).block_until_ready()

@@ -1,7 +1,9 @@
 """Gradients through each backend, and how a call finds its store."""
 
+import copy
 import functools
 import logging
+import pickle
 import random
 import threading
 import time
@@ -18,6 +20,7 @@ from checks import (
     files_under,
     loss_through,
     plain_gradient,
+    records_for_a_gradient,
     run_python,
     settled,
 )
@@ -173,8 +176,9 @@ def test_reads_are_prefetched_in_reverse(use, tmp_path):
             gradient = jax.grad(loss_through(functools.partial(scan, store=store)))
             assert_close(gradient(PARAMS), plain_gradient())
         else:
-            handles = lax.map(functools.partial(diskvjp.save, store=store), PARAMS)
-            assert diskvjp.load(jax.tree.map(lambda x: x[2], handles)) == PARAMS[2]
+            handles = lax.map(functools.partial(diskvjp.save, store=store), jnp.arange(4))
+            for at in (3, 2):
+                assert diskvjp.load(jax.tree.map(lambda x, at=at: x[at], handles)) == at
         assert_used(store)
 
 
@@ -195,3 +199,33 @@ def test_importing_loads_no_storage_library_and_changes_no_setting():
         print([name for name in ("zarr", "fsspec", "numcodecs", "tqdm") if name in sys.modules])
     """
     assert run_python(code)[0].strip() == "[]"
+
+
+def test_a_store_that_is_unpickled_many_times_is_opened_once(store):
+    first, second = (pickle.loads(pickle.dumps(store)) for _ in range(2))
+    with first:
+        assert first is second and first is not store
+        assert records_for_a_gradient(first) == 3
+    assert copy.deepcopy(store) is store
+
+
+def test_credentials_stay_out_of_reprs_logs_and_errors(s3, caplog):
+    secret = s3.storage_options["secret"]
+    uri = s3.uri.replace("://", f"://{s3.storage_options['key']}:{secret}@")
+    with caplog.at_level(logging.DEBUG, "diskvjp"):
+        store = diskvjp.open_store(uri, storage_options={"endpoint_url": s3.endpoint_url})
+        gradient = jax.jit(jax.grad(loss_through(functools.partial(scan, store=store))))
+        assert_close(gradient(PARAMS), plain_gradient())
+        shown = [repr(store), str(gradient.trace(PARAMS).jaxpr), *s3.keys()]
+        store.close()
+        with pytest.raises(Exception, match="is closed") as error:
+            gradient(PARAMS).block_until_ready()
+    assert "Records go to s3://" in caplog.text
+    assert secret not in " ".join([*shown, caplog.text, str(error.value)])
+
+
+def test_the_error_when_jax_has_no_cpu_backend(store, monkeypatch):
+    jax.devices()
+    monkeypatch.setattr(type(jax.config), "jax_platforms", "cuda")
+    with pytest.raises(RuntimeError, match="JAX_PLATFORMS=cuda,cpu"):
+        jax.jit(jax.grad(loss_through(functools.partial(scan, store=store)))).lower(PARAMS)

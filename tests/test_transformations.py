@@ -292,3 +292,38 @@ def test_optax_lbfgs_fits(disk_scan, store):
     (p, _), _ = lax.scan(step, (GUESS, optimiser.init(GUESS)), length=15)
     assert_close(p, TRUTH, 1e-3)
     assert_used(store)
+
+
+@pytest.mark.parametrize("branches", [[2, 2, 2], [0, 2, 1]])
+def test_branches_that_share_a_loop_do_not_share_its_replay(branches, disk_scan, store):
+    def make(scan):
+        loop = jax.jit(lambda u, p: scan(lambda c, _: (jnp.sin(c * p + 0.3), None), u, length=7)[0])
+        options = [
+            lambda p: loop(p + 1, p + 2),
+            lambda p: loop(jnp.sin(p), p * 2),
+            lambda p: loop(jnp.exp(jnp.sin(p)), p * 3),
+        ]
+
+        def pulled_twice(p, index):
+            y, pullback = jax.vjp(lambda p: lax.switch(index, options, p), p)
+            return pullback(y), pullback(p)
+
+        return jax.jit(jax.vmap(pulled_twice))
+
+    assert_matches(make, disk_scan, store, PARAMS * SCALES, jnp.array(branches), replays=None)
+
+
+def test_a_jvp_rule_whose_loop_carries_values_and_tangents(disk_scan, store):
+    def make(scan):
+        f = jax.custom_jvp(lambda p: jnp.sin(jnp.sin(jnp.sin(jnp.sin(p)))))
+        step = lambda c, _: ((jnp.sin(c[0]), jnp.cos(c[0]) * c[1]), None)
+        f.defjvp(lambda x, t: scan(step, (*x, *t), length=4)[0])
+        return jax.jit(grad(f))
+
+    assert_matches(make, disk_scan, store, PARAMS)
+
+
+def test_a_vmap_axis_that_only_ppermute_names(disk_scan, store):
+    shift = lambda c: c + lax.ppermute(c, "batch", [(0, 1), (1, 2), (2, 0)]) / 3
+    make = lambda scan: on_batch(jax.vmap(grad(model(scan, shift)), axis_name="batch"))
+    assert_matches(make, disk_scan, store, PARAMS)

@@ -174,3 +174,13 @@ def test_a_short_loop_writes_only_the_steps_that_it_took(store):
     actual = jax.jit(jax.grad(loss, 2), static_argnums=0)(loop, 4, PARAMS)
     assert_close(actual, jax.grad(loss, 2)(python_fori, 4, PARAMS))
     assert settled(store).bytes_written == 4 * PARAMS.nbytes
+
+
+def test_in_a_disk_scan_under_vmap_every_record_is_read(disk_while, disk_scan, store):
+    def make(loops):
+        scan, loop = loops
+        step = lambda p: lambda c, _: (c * growth(loop, p + c / 99) / 9, None)
+        return jax.jit(jax.vmap(jax.grad(lambda p: scan(step(p), p, length=4)[0].sum())))
+
+    assert_matches(make, (disk_scan, disk_while), store, BATCH, plain=(lax.scan, bounded_while))
+    assert store.stats().bytes_stored == 0

@@ -3,12 +3,13 @@
 from .base import Backend, Bytes
 from .credentials import redact
 from .opening import open_backend
-from .uris import default_uri, normalize_uri, register_backend
+from .uris import default_uri, from_environment, normalize_uri, register_backend
 
 __all__ = [
     "Backend",
     "Bytes",
     "default_uri",
+    "from_environment",
     "normalize_uri",
     "open_backend",
     "redact",

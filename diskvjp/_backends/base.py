@@ -25,12 +25,14 @@ class Backend(ABC):
         concurrency: How many calls the store should have in flight.
         bytes_per_second: The bandwidth that the planner assumes unless the user states one.
         latency_seconds: The time of one small read or write, likewise.
+        cache_bytes: How much it takes in at the speed of memory, before that bandwidth applies.
     """
 
     location: str
     concurrency: int = 2
     bytes_per_second: float = 500e6
     latency_seconds: float = 0.0005
+    cache_bytes: int = 0
 
     def start_run(self, run: str, max_record_bytes: int) -> None:  # noqa: B027
         """Prepare for a run, before its first `write`. Its name is of letters, digits and '-'."""

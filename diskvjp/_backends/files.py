@@ -26,10 +26,11 @@ class FileBackend(Backend):
         self.concurrency = folder.concurrency
         self.bytes_per_second = folder.bytes_per_second
         self.latency_seconds = folder.latency_seconds
+        self.cache_bytes = folder.cache_bytes
         self._owner = Owner(socket.gethostname(), os.getpid(), time.time(), None)
         self._max_record_bytes: dict[str, int] = {}
         self._lock = threading.Lock()
-        self._is_closed = False
+        self._is_closed = self._is_removed = False
         try:
             with folder.promptly(OPENING_SECONDS):
                 self._claim()
@@ -52,7 +53,7 @@ class FileBackend(Backend):
         if os.getpid() != self._owner.pid:
             return
         with self._lock:
-            if self._is_closed:
+            if self._is_removed:
                 return
             self._is_closed = True
         try:
@@ -61,8 +62,9 @@ class FileBackend(Backend):
             self._remove_all()
         except OSError as error:
             _log.info("Could not empty %s, so use `diskvjp clean`: %s", self.location, error)
-        finally:
-            self._folder.close()
+        # Not in a `finally`: after Ctrl-C, the next call or the exit finishes the work.
+        self._is_removed = True
+        self._folder.close()
 
     def _path(self, run: str, *file: str) -> str:
         return "/".join([self._scratch.name, f"run-{run}", *file])

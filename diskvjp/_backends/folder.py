@@ -39,6 +39,7 @@ class Folder(ABC):
     concurrency = Backend.concurrency
     bytes_per_second = Backend.bytes_per_second
     latency_seconds = Backend.latency_seconds
+    cache_bytes = Backend.cache_bytes
 
     @abstractmethod
     def write(self, path: str, *pieces: bytes | Bytes) -> None:

@@ -25,9 +25,14 @@ class LocalFolder(Folder):
         self.location = str(self._root)
         self._made: set[Path] = set()
         self._mark: io.FileIO | None = None
+        if hasattr(os, "sysconf"):
+            # Linux starts writing the page cache to the disk when a tenth of the RAM is dirty.
+            self.cache_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 10
 
     def write(self, path: str, *pieces: bytes | Bytes) -> None:
-        with open(self._full(path), "wb") as file:
+        # Never through a link, whose target is somebody else's.
+        opener = lambda path, flags: os.open(path, flags | getattr(os, "O_NOFOLLOW", 0), 0o666)
+        with open(self._full(path), "wb", opener=opener) as file:
             for piece in pieces:
                 file.write(piece if isinstance(piece, bytes) else piece.data)
 

@@ -1,6 +1,10 @@
 """Records in host memory: the offload tier for an accelerator."""
 
 import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
 
 from .base import Backend, Bytes
 
@@ -17,7 +21,9 @@ class MemoryBackend(Backend):
         self._records: dict[tuple[str, int], Bytes] = {}
 
     def write(self, run: str, index: int, data: Bytes) -> None:
-        self._records[run, index] = data
+        # A compressed record is the start of a larger buffer, all of which it would keep alive.
+        is_part = isinstance(data.base, np.ndarray) and data.base.size > data.size
+        self._records[run, index] = data.copy() if is_part else data
 
     def read(self, run: str, index: int, into: Bytes) -> Bytes:
         data = self._records.get((run, index))
@@ -29,11 +35,22 @@ class MemoryBackend(Backend):
         self._records.pop((run, index), None)
 
     def free_bytes(self) -> int | None:
-        with contextlib.suppress(OSError), open("/proc/meminfo", "rb") as lines:
-            for line in lines:
-                if line.startswith(b"MemAvailable:"):
-                    return int(line.split()[1]) * 1024
-        return None
+        return min(_memory_left(), default=None)
 
     def close(self) -> None:
         self._records.clear()
+
+
+def _memory_left() -> Iterator[int]:
+    """Yield what Linux has available, and what each cgroup (a job, a container) allows."""
+    fields = lambda path: dict(line.split()[:2] for line in path.read_text().splitlines())
+    with contextlib.suppress(OSError, KeyError):
+        yield int(fields(Path("/proc/meminfo"))["MemAvailable:"]) * 1024
+        own = Path(Path("/proc/self/cgroup").read_text().rpartition("::")[2].strip().lstrip("/"))
+        for group in (own, *own.parents):
+            folder = "/sys/fs/cgroup" / group
+            with contextlib.suppress(OSError, ValueError):  # There is no limit, or it is "max".
+                limit, used = (
+                    int((folder / f"memory.{n}").read_text()) for n in ("max", "current")
+                )
+                yield limit - used + int(fields(folder / "memory.stat")["inactive_file"])

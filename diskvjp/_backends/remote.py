@@ -164,6 +164,7 @@ class RemoteFolder(Folder):
             failure = kind(
                 describe(error, self._url, self._options).removeprefix(f"{kind.__name__}: ")
             )
+            failure.errno = getattr(error, "errno", None)  # So that a full disk is known as one.
         else:
             self._is_down = False
             return result

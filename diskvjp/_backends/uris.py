@@ -42,8 +42,18 @@ def register_backend(scheme: str, factory: Factory) -> None:
     factories[scheme.lower()] = factory
 
 
+def from_environment(variable: str) -> str | None:
+    """Return a variable's value without blanks and quotes around it, or `None` if that is empty."""
+    return os.environ.get(variable, "").strip(" \t\r\n'\"") or None
+
+
 def default_uri() -> str:
-    """Return the folder to use when none is named. The temp folder would often be RAM."""
+    """Return the store to use when no call names one. The temp folder would often be RAM."""
+    if from_environment("DISKVJP_STORE"):
+        try:
+            return normalize_uri(os.environ["DISKVJP_STORE"])
+        except ValueError as error:
+            raise ValueError(f"DISKVJP_STORE does not name a store. {error}") from None
     user = f"-{os.getuid()}" if hasattr(os, "getuid") else ""
     for variable in ("SLURM_TMPDIR", "SCRATCH"):
         if folder := os.environ.get(variable, "").strip():

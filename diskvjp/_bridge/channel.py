@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._tracing.trees import Tree
+from .._tracing.trees import Tree, types_of
 from .parcel import Parcel
 from .shards import WORD
 from .sweep_host import HostSweep, Recording
@@ -30,7 +30,8 @@ class Channel:
 
     Forward: `start`, `put` for each segment, `finish`.
     Backward: `open`, `locate`, `turn`, `get` for each segment, `close`. After a miss it goes back
-    to `locate`. A replay comes before `turn`, as `restart` and then `put` for each segment.
+    to `locate`. If that finds nothing, `locate_replay` comes next; and if that finds nothing
+    either, a replay, as `restart` and then `put` for each segment.
     """
 
     def __init__(self, parcel: Parcel, recording: Recording) -> None:
@@ -76,8 +77,16 @@ class Channel:
         token, found = self._parcel.ask(locate, [WORD, _FLAG], token)
         return token, self._parcel.everywhere(found)
 
+    def locate_replay(self, token: Token, inputs: Tree) -> tuple[Token, jax.Array]:
+        """Return the token, and whether a replay was kept. Raise if this sweep has replayed."""
+        locate = _on_sweep(lambda sweep, *arrays: (np.bool_(sweep.locate_replay(arrays)),))
+        parcel = Parcel(
+            types_of(inputs), [0] * len(jax.tree.leaves(inputs)), self._parcel.shards, None
+        )
+        token, found = parcel.send(locate, [WORD, _FLAG], (token,), inputs)
+        return token, self._parcel.everywhere(found)
+
     def restart(self, token: Token, total_rows: jax.Array) -> Token:
-        """Begin to record again, or raise if that has been tried."""
         restart = _on_sweep(lambda sweep, total_rows: sweep.begin(int(total_rows)))
         return self._parcel.ask(restart, [WORD], token, total_rows)[0]
 

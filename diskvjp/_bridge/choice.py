@@ -30,7 +30,7 @@ class Choice:
     def store(self) -> Store:
         if isinstance(self.target, Store):
             return self.target
-        uri = self.target or _uri_of_environment()
+        uri = self.target or default_uri()
         with _lock:
             if uri not in _shared or _shared[uri]._closed:
                 _shared[uri] = open_store(uri)
@@ -64,16 +64,6 @@ def use_store(store: StoreLike | None) -> Iterator[Store]:
     opened = choice.store()
     with _in_force(choice):
         yield opened
-
-
-def _uri_of_environment() -> str:
-    text = os.environ.get("DISKVJP_STORE", "")
-    if not text.strip(" \t\r\n'\""):
-        return default_uri()
-    try:
-        return normalize_uri(text)
-    except ValueError as error:
-        raise ValueError(f"DISKVJP_STORE does not name a store. {error}") from None
 
 
 def _renew_lock() -> None:

@@ -1,4 +1,4 @@
-"""Identities that cost nothing at run time, and tell JAX or XLA how a value is sharded."""
+"""Identities that cost nothing at run time, and tell JAX or XLA how to treat a value."""
 
 from typing import Any
 
@@ -12,18 +12,14 @@ from .._tracing.trees import Tree
 
 
 def retype(tree: Tree, types: Tree) -> Tree:
-    """Declare the axes of a `shard_map` along which values vary. Shapes and dtypes stay."""
-
-    def one(value: Any, aval: Any) -> Any:
-        same = jax.typeof(value).mat == aval.mat
-        return value if same else _retype_p.bind(value, mat=aval.mat)
-
-    return jax.tree.map(one, tree, types)
+    """Declare which values are weakly typed, and along which axes of a `shard_map` they vary."""
+    return jax.tree.map(lambda value, aval: _mark(value, aval.mat, aval.weak_type), tree, types)
 
 
 def as_uniform(tree: Tree) -> Tree:
     """Declare values equal on all shards, for counters that only steer a shard's own loops."""
-    return retype(tree, jax.tree.map(lambda _: jax.core.ShapedArray((), np.int32), tree))
+    mat = jax.core.ShapedArray((), np.int32).mat
+    return jax.tree.map(lambda value: _mark(value, mat, jax.typeof(value).weak_type), tree)
 
 
 def insulate(value: jax.Array) -> jax.Array:
@@ -38,14 +34,22 @@ def shard_like(value: jax.Array, other: jax.Array) -> jax.Array:
     return jax.lax.select(jax.lax.full(value.shape, True), insulate(value), other)
 
 
-def _retyped(aval: Any, mat: Any) -> Any:
-    sharding = aval.sharding.update(mesh=jax.sharding.get_abstract_mesh())
-    return aval.update(sharding=sharding, manual_axis_type=mat)
+def _mark(value: Any, mat: Any, weak_type: bool) -> Any:
+    aval = jax.typeof(value)
+    same = (aval.mat, aval.weak_type) == (mat, weak_type)
+    return value if same else _retype_p.bind(value, mat=mat, weak_type=weak_type)
+
+
+def _retyped(aval: Any, mat: Any, weak_type: bool) -> Any:
+    if mat != aval.mat:
+        aval = aval.update(sharding=aval.sharding.update(mesh=jax.sharding.get_abstract_mesh()))
+    return aval.update(manual_axis_type=mat, weak_type=weak_type)
 
 
 _retype_p = Primitive("diskvjp_retype")
+_retype_p.def_impl(lambda value, **_: value)
 _retype_p.def_abstract_eval(_retyped)
-mlir.register_lowering(_retype_p, lambda _ctx, operand, mat: [operand])
+mlir.register_lowering(_retype_p, lambda _ctx, operand, **_: [operand])
 
 _insulate_p = Primitive("diskvjp_insulate")
 _insulate_p.def_abstract_eval(lambda aval: aval)

@@ -22,14 +22,18 @@ def issue(store_id: int, run_number: int, lanes: tuple[int, ...]) -> np.ndarray:
 
 
 def live_lanes(ticket: np.ndarray) -> np.ndarray:
-    """A `cond` under `vmap` zeroes the residuals of the lanes that took the other branch."""
+    """Under `vmap`, lanes that took another branch of a `cond` have zeros, or that one's ticket."""
     return np.asarray(ticket.any(axis=-1))
+
+
+def names_a_store(ticket: np.ndarray) -> bool:
+    return bool(ticket[..., 0].any())
 
 
 def named_run(ticket: np.ndarray, lanes: tuple[int, ...]) -> tuple[int, int] | None:
     """Return the store's id and the run's number, if every live lane is where it was issued."""
     live = live_lanes(ticket)
-    if live.shape != lanes:
+    if live.shape != lanes or not live.any():
         return None
     store_id, run_number, _ = map(int, ticket[live][0])
     in_place = np.array_equal(ticket[live], issue(store_id, run_number, lanes)[live])

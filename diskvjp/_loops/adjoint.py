@@ -6,14 +6,15 @@ as its `carry` and `xs`, and runs over the same steps in reverse. Forward mode, 
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+import warnings
+from typing import NamedTuple
 
 import jax
-from jax.interpreters import ad
+from jax.lax import scan
 
-from .._tracing.jaxprs import all_equations
 from .._tracing.staged import Staged, memoized, stage
 from .._tracing.trees import (
+    Mask,
     Tree,
     cotangent_types,
     fill,
@@ -21,6 +22,9 @@ from .._tracing.trees import (
     keep,
     mask_of,
     nothing_of,
+    or_zeros,
+    tangent_types,
+    zeros,
 )
 from .loop import Inputs, Lifted, Loop, Outputs, dual_loop, dual_step, perturbed
 
@@ -38,28 +42,31 @@ class Adjoint:
 
 
 class Tape(NamedTuple):
-    """A loop whose step returns residuals, and the structure that makes them a pullback."""
+    """A loop whose step returns residuals, and the map from those and tangents to tangents."""
 
     loop: Loop
-    pullback: Any
+    linear: Staged
 
 
 @memoized
 def taped(loop: Loop, moving: Inputs) -> Tape:
     moving, moved = perturbed(loop.step, moving)
-    found = []
+    structures = []
 
     def step(args: Inputs) -> Taped:
         def function(moving_args: Inputs) -> tuple[Outputs, Outputs]:
             outputs = loop.step(fill(moving_args, args))
             return keep(outputs, moved), outputs
 
-        _, pullback, outputs = jax.vjp(function, keep(args, moving), has_aux=True)
-        residuals, structure = jax.tree.flatten(pullback)
-        found.append(structure)
-        return Taped(*outputs, tuple(residuals))
+        _, linear, outputs = jax.linearize(function, keep(args, moving), has_aux=True)
+        residuals, structure = jax.tree.flatten(linear)
+        structures.append(structure)
+        return Taped(outputs.carry, outputs.ys, tuple(residuals))
 
-    return Tape(dataclasses.replace(loop, step=stage(step, loop.types)), found[0])
+    staged = stage(step, loop.types)
+    linear = lambda residuals, tangents: jax.tree.unflatten(structures[0], residuals)(tangents)
+    types = staged.out_types.residuals, tangent_types(keep(loop.types, moving))
+    return Tape(dataclasses.replace(loop, step=staged), stage(linear, *types))
 
 
 @memoized
@@ -71,34 +78,36 @@ def untaped(loop: Loop) -> Loop:
 
 
 @memoized
-def adjoint_of(loop: Loop, moving: Inputs, given: Outputs) -> Lifted[Adjoint]:
+def adjoint_of(loop: Loop, moving: Inputs, given: Outputs) -> Adjoint:
     """Return the gradient for cotangents of the `given` outputs.
 
     The backward carry is the cotangents of the carry and, summed so far, of the constants. What no
-    cotangent reaches is left out, so that an infinite derivative there cannot make a NaN.
+    cotangent reaches is cut away before transposing, as for `lax.scan`: run on zeros, an infinite
+    derivative there would make a NaN.
     """
-    moving, moved = perturbed(loop.step, moving)
-    tape, pushed = taped(loop, moving), loop.step.jvp((moving,))
+    tape = taped(loop, moving)
     while True:
-        wanted = nothing_of(pushed.out_types[0]), keep(given, pushed.out_types[1])
-        (reached,) = mask_of(pushed.only(wanted).in_types[1])
-        if (carry := fill(given.carry, reached.carry)) == given.carry:
+        linear = tape.linear.only(given)
+        _, reached = linear.in_types
+        if (carry := fill(given.carry, mask_of(reached.carry))) == given.carry:
             break
         given = given._replace(carry=carry)
-    reached = reached._replace(carry=carry)
-    types = cotangent_types(keep(loop.types, reached))
-    out_types = cotangent_types(keep(loop.step.out_types, moved))
+    carry_types = cotangent_types(keep(loop.types.carry, carry))
 
     def backward(args: Inputs) -> Outputs:
         carry, sums = args.carry
-        pullback = jax.tree.unflatten(tape.pullback, args.consts)
-        (pulled,) = pullback(fill(Outputs(carry, args.xs), jax.tree.map(ad.Zero, out_types)))
-        pulled = keep(pulled, reached)
-        return Outputs((pulled.carry, jax.tree.map(jax.lax.add, sums, pulled.consts)), pulled.xs)
+        transposed = jax.linear_transpose(
+            lambda tangents: linear(args.consts, tangents), zeros(reached)
+        )
+        (pulled,) = transposed(Outputs(carry, args.xs))
+        sums = jax.tree.map(jax.lax.add, sums, pulled.consts)
+        return Outputs((or_zeros(pulled.carry, carry_types), sums), pulled.xs)
 
-    residual_types = tape.loop.step.out_types.residuals
-    in_types = Inputs(residual_types, (types.carry, types.consts), keep(out_types.ys, given.ys))
-    return Lifted(Adjoint(tape.loop, stage(backward, in_types)), reached, given)
+    sum_types, ys_types = cotangent_types(
+        keep((loop.types.consts, loop.step.out_types.ys), (reached.consts, given.ys))
+    )
+    in_types = Inputs(tape.loop.step.out_types.residuals, (carry_types, sum_types), ys_types)
+    return Adjoint(tape.loop, stage(backward, in_types))
 
 
 @memoized
@@ -171,12 +180,30 @@ def reversed_adjoint(adjoint: Adjoint, moving: Inputs, moving_back: Inputs) -> A
     return Adjoint(loop, stage(new_backward, new_back_types))
 
 
-def check_repeatable(loop: Loop) -> None:
-    """Raise unless running a step again gives the same result, as the sweeps assume."""
-    step = loop.step.muted().only(mask_of(loop.step.out_types))
-    if any(eqn.primitive.name == "io_callback" for eqn in all_equations(step.jaxpr)):
-        raise NotImplementedError(
-            "The loop's body uses the result of an io_callback, which may differ when a step is "
-            "run again, so a gradient could be wrong. Pass the data in through xs, or use "
-            "jax.pure_callback if equal arguments always give equal results."
-        )
+def reverse_in_memory(adjoint: Adjoint, both: Tree, moving: Mask, pull: Outputs) -> Tree:
+    """Pull back through both steps as plain scans, where there is no `reversed_adjoint`."""
+    loop = adjoint.forward
+    trouble = (
+        "A custom_vjp in the loop's body is not linear in its cotangent (gradient clipping, say), "
+        "so reverse mode over this gradient {}. Forward mode over it, as in jax.jvp(jax.grad(f)), "
+        "runs in flat memory."
+    )
+    if loop.cond is not None:
+        raise NotImplementedError(trouble.format("is not supported for a while loop"))
+    warnings.warn(trouble.format("keeps every step in memory"), RuntimeWarning, stacklevel=2)
+
+    def gradient(moved: Tree) -> Outputs:
+        args, back = fill(moved, both)
+
+        def forward(carry: Tree, xs: Tree) -> Tree:
+            outputs = loop.step(Inputs(args.consts, carry, xs))
+            return outputs.carry, outputs.residuals
+
+        def back_step(carry: Tree, sliced: Tree) -> Tree:
+            return tuple(adjoint.backward(Inputs(sliced[0], carry, sliced[1])))
+
+        _, residuals = scan(forward, args.carry, args.xs, loop.length, loop.reverse)
+        outputs = scan(back_step, back.carry, (residuals, back.xs), loop.length, not loop.reverse)
+        return keep(Outputs(*outputs), pull)
+
+    return jax.vjp(gradient, keep(both, moving))[1](pull)[0]

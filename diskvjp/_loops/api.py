@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.lax import fori_loop, scan, while_loop
 
 from .._bridge.choice import StoreLike
-from .._planner import Plan
+from .._planner import NO_STEPS, Plan
 from .adjoint import taped
 from .convert import is_loop, loop_of, run_on_disk
 from .options import check_options
@@ -152,7 +152,7 @@ def plan(
         closed = jax.make_jaxpr(lambda init, xs: scan(f, init, xs, length))(init, xs)
     eqn = next(filter(is_loop, closed.eqns), None)
     if eqn is None:
-        return Plan("carries", 0, 1, (), 0, 0, 0, 0, 0, 0, 0, 0)
+        return NO_STEPS
     loop = loop_of(eqn, options)
     inexact = lambda aval: jnp.issubdtype(aval.dtype, jnp.inexact) or None
     return plan_of(taped(loop, jax.tree.map(inexact, loop.types)).loop)

@@ -49,9 +49,11 @@ def checkpoint(
     @functools.lru_cache(maxsize=32)
     def body_for(static: Static) -> Callable[[Tree, Tree], Tree]:
         def body(carry: Tree, x: Tree) -> Tree:
+            # The arguments are the carry if they are to be written, and else `xs`, which never are.
             args, kwargs = carry or x
             fixed = dict(static.value)
             args = [fixed.get(at, arg) for at, arg in enumerate(args)]
+            # Passed through, they would be taken out of the carry.
             return zeros(types_of(carry)), fun(*args, **kwargs)
 
         return body

@@ -16,6 +16,7 @@ from .._tracing.derivative import Linear
 from .._tracing.jaxprs import map_equations
 from .._tracing.op import op_p
 from .._tracing.staged import Staged
+from .._tracing.traits import Traits
 from .._tracing.trees import Tree
 from .loop import Inputs, Loop, Outputs
 from .ops import plain
@@ -26,8 +27,9 @@ _loops: weakref.WeakKeyDictionary[Jaxpr, dict[Hashable, Loop]] = weakref.WeakKey
 
 
 def is_loop(eqn: JaxprEqn) -> bool:
-    name = eqn.primitive.name
-    return name == "while" or (name == "scan" and eqn.params["length"] > 0)
+    """A scan of no steps needs no store, and one of symbolic length, for export, can have none."""
+    name, length = eqn.primitive.name, eqn.params.get("length")
+    return name == "while" or (name == "scan" and isinstance(length, int) and length > 0)
 
 
 def uses_refs(eqn: JaxprEqn) -> bool:
@@ -126,7 +128,7 @@ def _forbid_reverse_jvp(primals: Tree, tangents: Tree) -> Tree:
         if tangent.dtype == jax.dtypes.float0:
             return tangent
         same = lambda _, tangent: tangent
-        linear = Linear(same, refuse, jax.typeof(tangent), frozenset(), jax.enable_x64.value)
+        linear = Linear(same, refuse, jax.typeof(tangent), Traits(x64=jax.enable_x64.value))
         return linear((), tangent)
 
     return _forbid_reverse(*primals), list(map(guarded, *tangents))

@@ -1,6 +1,7 @@
 """A loop as plain data, and the loops that forward mode and `vmap` make of it."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -10,12 +11,15 @@ import numpy as np
 from jax.lax import scan, select, while_loop
 
 from .._tracing.staged import Axis, Staged, leading_axes, memoized, stage
+from .._tracing.traits import Traits, traits_of
 from .._tracing.trees import (
     Mask,
     Tree,
     drop,
     fill,
+    is_empty,
     keep,
+    mask_from,
     mask_of,
     or_zeros,
     pair,
@@ -29,7 +33,10 @@ T = TypeVar("T")
 
 
 class Inputs(NamedTuple):
-    """The arguments of a loop, or of one step, where `xs` are one step's slices."""
+    """The arguments of a loop, or of one step, where `xs` are one step's slices.
+
+    `lane_axes` knows the names `xs` and `ys`, and puts their lanes after their steps.
+    """
 
     consts: Tree
     carry: Tree
@@ -74,10 +81,15 @@ class Loop:
         """The types of one step's arguments."""
         return self.step.in_types[0]
 
-    @property
-    def effects(self) -> frozenset[Any]:
-        return frozenset(
-            [*self.step.jaxpr.effects, *(self.cond.jaxpr.effects if self.cond else ())]
+    @functools.cached_property
+    def traits(self) -> Traits:
+        traits = traits_of(self.step) | Traits(x64=self.options.x64)
+        return traits | traits_of(self.cond) if self.cond else traits
+
+    @memoized
+    def silent(self) -> "Loop":
+        return dataclasses.replace(
+            self, step=self.step.silent(), cond=self.cond and self.cond.silent()
         )
 
     def stack(self, types: Tree) -> Tree:
@@ -139,7 +151,9 @@ def dual_step(step: Staged, moving: Inputs) -> Lifted[Staged]:
 @memoized
 def dual_loop(loop: Loop, moving: Inputs) -> Lifted[Loop]:
     step = dual_step(loop.step, moving)
-    return Lifted(loop.with_step(step.value, lambda both: unpair(both)[0]), *step[1:])
+    return Lifted(
+        loop.with_step(step.value, lambda both: unpair(both)[0]), step.inputs, step.outputs
+    )
 
 
 @memoized
@@ -204,7 +218,9 @@ def batched_loop(loop: Loop, axis: Axis, batched: Inputs, diverging: bool) -> Li
         mapped = axis.vmap(cond, axes, 0 if diverging else None)
         cond = stage(mapped, *axis.add_to(cond.in_types, axes))
     changes: Any = {"masked": loop.masked or diverging, "lanes": (axis.size, *loop.lanes)}
-    return Lifted(dataclasses.replace(loop, step=step.value, cond=cond, **changes), *step[1:])
+    return Lifted(
+        dataclasses.replace(loop, step=step.value, cond=cond, **changes), step.inputs, step.outputs
+    )
 
 
 @memoized
@@ -218,3 +234,24 @@ def counting(loop: Loop, count_type: Any) -> Loop:
 
     types = loop.types._replace(carry=(loop.types.carry, count_type))
     return loop.with_step(stage(step, types), lambda args: args._replace(carry=args.carry[0]))
+
+
+@memoized
+def independent_part(loop: Loop, unknown: Inputs) -> Lifted[Loop] | None:
+    """Return the loop for the outputs that no `unknown` input reaches, if any is a float."""
+    step, types = loop.step.silent(), loop.step.out_types
+    count = len(jax.tree.leaves(types))
+    singles = [mask_from(types, [at == one for at in range(count)]) for one in range(count)]
+    needs = [step.only(single).in_types[0] for single in singles]
+    reach = lambda marked: mask_from(types, [not is_empty(keep(each, marked)) for each in needs])
+    unknown, reached = spread(reach, unknown)
+    outputs, inputs = drop(types, reached), drop(loop.types, unknown)
+    cond = loop.cond and loop.cond.silent().only(True)
+    if cond and not is_empty(keep(cond.in_types[0], unknown)):
+        return None
+    if not any(jnp.issubdtype(aval.dtype, jnp.inexact) for aval in jax.tree.leaves(outputs)):
+        return None
+    step, cond = stage(step.only(mask_of(outputs)), inputs), cond and stage(cond, inputs)
+    return Lifted(
+        dataclasses.replace(loop, step=step, cond=cond), mask_of(inputs), mask_of(outputs)
+    )

@@ -11,22 +11,21 @@ In forward mode, each becomes the same operation on pairs of values and tangents
 
 import dataclasses
 import functools
-import warnings
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.lax import scan
 
 from .._bridge.marks import retype
 from .._bridge.shards import Shards
 from .._bridge.tickets import NO_RUN
-from .._tracing.compat import named_axes
 from .._tracing.cost import Work, loop_work
 from .._tracing.derivative import differentiate
 from .._tracing.op import Batching, Op, Vmapped
-from .._tracing.staged import Axis, memoized, stage
+from .._tracing.staged import Axis, memoized
+from .._tracing.traits import Traits, traits_of
 from .._tracing.trees import (
     Mask,
     Tree,
@@ -47,8 +46,8 @@ from .._tracing.trees import (
 from .adjoint import (
     Adjoint,
     adjoint_of,
-    check_repeatable,
     dual_adjoint,
+    reverse_in_memory,
     reversed_adjoint,
     taped,
     untaped,
@@ -62,6 +61,7 @@ from .loop import (
     counting,
     diverges,
     dual_loop,
+    independent_part,
     perturbed,
 )
 from .planning import open_channel, plan_of
@@ -79,12 +79,8 @@ class _OnLoop(Op):
     loop: Loop
 
     @property
-    def effects(self) -> frozenset[Any]:  # type: ignore[override]
-        return self.loop.effects
-
-    @property
-    def x64(self) -> bool:  # type: ignore[override]
-        return self.loop.options.x64
+    def traits(self) -> Traits:  # type: ignore[override]
+        return self.loop.traits
 
     @property
     def work(self) -> Work:
@@ -99,9 +95,10 @@ class _OnLoop(Op):
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Plain(_OnLoop):
-    """From `Inputs` to `Outputs`."""
+    """From `Inputs` to `Outputs`. If it `is_whole`, it has been split already."""
 
     loop: Loop
+    is_whole: bool = False
 
     def __post_init__(self) -> None:
         vars(self)["out_types"] = self._result_types
@@ -121,7 +118,7 @@ class Plain(_OnLoop):
             return recorder(taped(loop, moving).loop)(*args)
 
         def transposed(args: Tree, receipt: Receipt, cotangents: Outputs) -> Tree:
-            adjoint = adjoint_of(loop, moving, mask_of(cotangents)).value
+            adjoint = adjoint_of(loop, moving, mask_of(cotangents))
             carry_types, sum_types = adjoint.backward.in_types[0].carry
             start = or_zeros(cotangents.carry, carry_types), zeros(sum_types)
             (carry, sums), xs = backward(adjoint)(*args, receipt, Inputs((), start, cotangents.ys))
@@ -141,35 +138,48 @@ class Plain(_OnLoop):
         loop = batched_loop(self.loop, axis, batched[0], False)
         return Batching(plain(loop.value), (loop.inputs,), loop.outputs)
 
+    def muted(self) -> Op:
+        return plain(self.loop.silent())
+
+    def split(self, unknown: Mask) -> Callable[[Inputs], Outputs] | None:
+        """A user's JVP rule may carry values and tangents in one loop. The values get their own."""
+        if self.is_whole or not (part := independent_part(self.loop, unknown[0])):
+            return None
+        whole = dataclasses.replace(self, is_whole=True)
+        return lambda args: fill(plain(part.value)(keep(args, part.inputs)), whole(args))
+
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Record(_OnLoop):
     """From `Inputs` to `(Outputs, Receipt)`, for a taped loop.
 
     Attributes:
-        unused: Results that nothing reads. If the ticket is among them, nothing is recorded.
+        unused_ys: Stacked outputs that nothing reads.
+        again: The loop has run before, so its callbacks without results stay silent.
     """
 
     loop: Loop
     receipt_types: Receipt
-    unused: Mask = None
+    unused_ys: Mask = None
+    again: bool = False
 
     def __post_init__(self) -> None:
         vars(self)["out_types"] = self._result_types, self.receipt_types
 
+    @property
+    def traits(self) -> Traits:  # type: ignore[override]
+        return (self.loop.silent() if self.again else self.loop).traits
+
     def run(self, args: Inputs) -> tuple[Outputs, Receipt]:
-        loop, lanes = self.loop, self.receipt_types.ticket.shape[:-1]
-        unused, unused_receipt = self.unused or nothing_of(self.out_types)
-        if unused_receipt.ticket and not loop.masked:
-            return self._without_recording(args)
-        sweeps = Sweeps(loop, plan_of(loop), open_channel(loop, lanes, loop.effects), args)
-        outputs, *receipt = sweeps.forward(mask_of(drop(self._result_types.ys, unused.ys)))
-        return outputs, retype(Receipt(*receipt), self.receipt_types)
+        loop, ys = self.loop, self._result_types.ys
+        channel = open_channel(loop, self.receipt_types.ticket.shape[:-1], self.traits)
+        sweeps = Sweeps(loop, plan_of(loop), channel, args, again=self.again)
+        outputs, *receipt = sweeps.forward(mask_of(drop(ys, self.unused_ys or nothing_of(ys))))
+        return retype((outputs, Receipt(*receipt)), self.out_types)
 
     def jvp(self, args: Tree, tangents: Tree) -> tuple[Tree, Tree]:
-        # Its receipt says that there is no run. The derivative of `Backward` records for itself.
-        function = stage(self._without_recording, *types_of(args))
-        return function.jvp(mask_of(tangents))(args, tangents)
+        # The derivative of `Backward` records for itself.
+        return self._unrecorded.jvp(args, tangents)
 
     def batch(self, axis: Axis, types: Tree, batched: Mask) -> Batching:
         diverging = diverges(self.loop, axis, batched[0])
@@ -183,18 +193,44 @@ class Record(_OnLoop):
     @memoized
     def without(self, unused: Mask) -> Op:
         outputs, receipt = unused
-        if is_empty((outputs.ys, receipt.ticket)) or unused == self.unused:
+        if receipt.ticket:
+            return self._unrecorded
+        if is_empty(outputs.ys) or outputs.ys == self.unused_ys:
             return self
-        return dataclasses.replace(self, unused=unused)
+        return dataclasses.replace(self, unused_ys=outputs.ys)
 
-    def _without_recording(self, args: Inputs) -> tuple[Outputs, Receipt]:
-        loop, types = untaped(self.loop), self.receipt_types
+    @memoized
+    def muted(self) -> Op:
+        return dataclasses.replace(self, again=True)
+
+    @functools.cached_property
+    def _unrecorded(self) -> Op:
+        loop = untaped(self.loop)
+        return Unrecorded(loop.silent() if self.again else loop, self.receipt_types)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Unrecorded(_OnLoop):
+    """Stands in for a `Record` whose run nobody would read. Its receipt says that there is none."""
+
+    loop: Loop
+    receipt_types: Receipt
+
+    def __post_init__(self) -> None:
+        vars(self)["out_types"] = self._result_types, self.receipt_types
+
+    def run(self, args: Inputs) -> tuple[Outputs, Receipt]:
+        loop, types = self.loop, self.receipt_types
         ticket = zeros(types.ticket) + jnp.broadcast_to(NO_RUN, types.ticket.shape)
         if loop.cond is None:
             return plain(loop)(args), Receipt(ticket, None)
         start = args._replace(carry=(args.carry, zeros(types.trips)))
         (carry, trips), ys = plain(counting(loop, types.trips))(start)
         return Outputs(carry, ys), Receipt(ticket, trips)
+
+    @memoized
+    def muted(self) -> Op:
+        return dataclasses.replace(self, loop=self.loop.silent())
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -210,14 +246,13 @@ class Backward(_OnLoop):
         vars(self).update(loop=self.adjoint.forward, out_types=out_types)
 
     @functools.cached_property
-    def effects(self) -> frozenset[Any]:  # type: ignore[override]
-        steps = self.loop.step.muted(), self.adjoint.backward
-        return frozenset(effect for step in steps for effect in step.jaxpr.effects)
+    def traits(self) -> Traits:  # type: ignore[override]
+        steps = traits_of(self.loop.step.silent()) | traits_of(self.adjoint.backward)
+        return steps | Traits(axis_names=self.loop.traits.axis_names, x64=self.loop.options.x64)
 
     def run(self, args: Inputs, receipt: Receipt, back: Inputs) -> Outputs:
-        loop, lanes = self.loop, self.lanes
-        channel = open_channel(loop, lanes, self.effects)
-        sweeps = Sweeps(loop, plan_of(loop), channel, args, receipt.trips)
+        channel = open_channel(self.loop, self.lanes, self.traits)
+        sweeps = Sweeps(self.loop, plan_of(self.loop), channel, args, receipt.trips, again=True)
         return sweeps.backward(self.adjoint.backward, receipt.ticket, back)
 
     def jvp(self, args: Tree, tangents: Tree) -> tuple[Outputs, Outputs]:
@@ -235,7 +270,9 @@ class Backward(_OnLoop):
                 pulled, pulled_back = _reverse_twice(twice, args[0], args[2], pull)
             else:
                 masks = moving, moving_back
-                pulled, pulled_back = _reverse_in_memory(self.adjoint, args[::2], masks, pull)
+                pulled, pulled_back = reverse_in_memory(
+                    self.adjoint, (args[0], args[2]), masks, pull
+                )
             return pulled, nothing_of(args[1]), pulled_back
 
         record = lambda args: (self(*args), ())
@@ -246,7 +283,7 @@ class Backward(_OnLoop):
         loop, lanes, diverging = self.loop, self.lanes, False
         residuals = nothing_of(loop.step.out_types.residuals)
         # Under `jacrev` only the cotangents have lanes, and all of them read one run.
-        if not is_empty((args, receipt.trips)) or axis.name in named_axes(loop.effects):
+        if not is_empty((args, receipt.trips)) or axis.name in loop.traits.axis_names:
             diverging = bool(receipt.trips) or diverges(loop, axis, args)
             forward, args, (_, _, residuals) = batched_loop(loop, axis, args, diverging)
             loop, lanes = forward, (axis.size, *lanes)
@@ -269,7 +306,13 @@ backward = memoized(lambda adjoint: Backward(adjoint))
 
 @memoized
 def recorder(loop: Loop) -> Record:
-    check_repeatable(loop)
+    if not loop.traits.repeatable:
+        raise NotImplementedError(
+            "The loop's body uses the result of an io_callback, a mutable ref or another stateful "
+            "operation. That may differ when a step is run again, so a gradient could be wrong. "
+            "Pass such data in through xs or the carry, or use jax.pure_callback if equal "
+            "arguments always give equal results."
+        )
     # Fail here, with a plain exception, if the store cannot be opened.
     loop.options.store.contents()
     ticket = Shards.of(loop.types).varying(jax.typeof(NO_RUN))
@@ -291,30 +334,3 @@ def _reverse_twice(
     start = back.carry, *zeros(twice.backward.in_types[0].carry[1:])
     (_, carry, sums), xs = backward(twice)(joined, receipt, Inputs((), start, ()))
     return Inputs(sums, carry, xs), Inputs(back.consts, back_carry, back_xs)
-
-
-def _reverse_in_memory(adjoint: Adjoint, both: Tree, moving: Mask, pull: Outputs) -> Tree:
-    loop = adjoint.forward
-    trouble = (
-        "A custom_vjp in the loop's body is not linear in its cotangent (gradient clipping, say), "
-        "so reverse mode over this gradient {}. Forward mode over it, as in jax.jvp(jax.grad(f)), "
-        "runs in flat memory."
-    )
-    if loop.cond is not None:
-        raise NotImplementedError(trouble.format("is not supported for a while loop"))
-    warnings.warn(trouble.format("keeps every step in memory"), RuntimeWarning, stacklevel=2)
-
-    def gradient(moved: Tree) -> Outputs:
-        args, back = fill(moved, both)
-
-        def forward(carry: Tree, xs: Tree) -> Tree:
-            return loop.step(Inputs(args.consts, carry, xs))[::2]
-
-        def back_step(carry: Tree, sliced: Tree) -> Tree:
-            return tuple(adjoint.backward(Inputs(sliced[0], carry, sliced[1])))
-
-        _, residuals = scan(forward, args.carry, args.xs, loop.length, loop.reverse)
-        outputs = scan(back_step, back.carry, (residuals, back.xs), loop.length, not loop.reverse)
-        return keep(Outputs(*outputs), pull)
-
-    return jax.vjp(gradient, keep(both, moving))[1](pull)[0]

@@ -21,7 +21,6 @@ class Options:
     compression: str | None
     progress: bool
     x64: bool
-    """Sweeps are traced late, perhaps after a scoped `jax.enable_x64` has ended."""
 
 
 def check_options(

@@ -1,7 +1,6 @@
 """Measures a taped loop for the planner, and opens the channel that its plan calls for."""
 
 import logging
-from typing import Any
 
 import jax
 
@@ -11,9 +10,9 @@ from .._bridge.parcel import Parcel
 from .._bridge.shards import Shards
 from .._bridge.sweep_host import Recording
 from .._planner import Plan, Problem, choose_plan
-from .._tracing.compat import named_axes
 from .._tracing.cost import count_work, widest_bytes
 from .._tracing.staged import memoized
+from .._tracing.traits import Traits
 from .._tracing.trees import Tree, size_bytes, stacked_types
 from .loop import Loop
 from .steps import take_apart
@@ -34,8 +33,8 @@ def plan_of(loop: Loop) -> Plan:
     work = count_work(parts.step.jaxpr)
     carry = share(parts.step.out_types.carry)
     devices = size_bytes(parts.step.out_types.carry) / carry if carry else 1
-    # Fitted to XLA's buffer assignment: the carry, its cotangent and a copy of each; what is hoisted;
-    # and one step's temporaries, which are its residuals or what its widest operation makes.
+    # Fitted to XLA's buffer assignment: the carry, its cotangent and a copy of each; what is
+    # hoisted; and a step's temporaries, which are its residuals or what its widest operation makes.
     temporaries = max(share(parts.stored_types), int(2 * widest_bytes(parts.step.jaxpr) / devices))
     working = 4 * carry + share(parts.hoist.out_types[0]) + temporaries + _COUNTERS_BYTES
     problem = Problem(
@@ -52,8 +51,9 @@ def plan_of(loop: Loop) -> Plan:
         on_cpu=jax.default_backend() == "cpu",
         bytes_per_second=traffic.backend.bytes_per_second,
         latency_seconds=traffic.backend.latency_seconds,
+        cache_bytes=traffic.backend.cache_bytes,
         concurrency=traffic.backend.concurrency,
-        max_bytes=traffic.max_bytes,
+        max_bytes=traffic.space.max_bytes,
         buffer_bytes=traffic.buffer_bytes,
     )
     plan = choose_plan(problem, options.strategy, options.segment_length, options.memory_bytes)
@@ -61,19 +61,27 @@ def plan_of(loop: Loop) -> Plan:
     return plan
 
 
-def open_channel(loop: Loop, lanes: tuple[int, ...], effects: frozenset[Any]) -> Channel:
-    """Return the channel for a sweep whose ticket has `lanes`, and whose steps have `effects`."""
+def open_channel(loop: Loop, lanes: tuple[int, ...], traits: Traits) -> Channel:
+    """Return the channel for a sweep whose ticket has `lanes`, and whose steps have `traits`."""
     parts, plan, options = take_apart(loop), plan_of(loop), loop.options
-    shards = Shards.of(loop.types, named_axes(effects))
+    shards = Shards.of(loop.types, traits.collective_axes)
     if plan.strategy == "carries":
         rows, total_rows = 1, plan.segments
         parcel = _parcel(loop, parts.carry_types, shards)
     else:
         rows, total_rows = plan.segment_length, plan.length
         parcel = _parcel(loop, parts.stored_types, shards, rows)
+    local_shards = max(1, shards.mesh.size // jax.process_count())
     signature = _identity(loop), lanes
     recording = Recording(
-        options.store, parcel.layout, signature, lanes, rows, total_rows, options.progress
+        options.store,
+        parcel.layout,
+        signature,
+        lanes,
+        rows,
+        total_rows,
+        local_shards,
+        options.progress,
     )
     return Channel(parcel, recording)
 

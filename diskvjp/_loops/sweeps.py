@@ -58,21 +58,37 @@ class _Forward(NamedTuple):
     trips: jax.Array | None = None
 
 
+class _Backward(NamedTuple):
+    """The state of a backward sweep that has `left` segments to undo."""
+
+    token: Token
+    left: Index
+    back: Outputs
+    goes_on: jax.Array
+
+
 class Sweeps:
     """The sweeps of one taped loop on one set of inputs.
 
     Args:
         trips: How many steps each lane of a while loop took, once that is known.
+        again: The loop has run before, so its callbacks without results stay silent.
     """
 
     def __init__(
-        self, loop: Loop, plan: Plan, channel: Channel, args: Inputs, trips: jax.Array | None = None
+        self,
+        loop: Loop,
+        plan: Plan,
+        channel: Channel,
+        args: Inputs,
+        trips: jax.Array | None = None,
+        again: bool = False,
     ) -> None:
         self._loop, self._plan, self._channel, self._args = loop, plan, channel, args
-        self._parts = take_apart(loop)
-        self._shared, self._constant_residuals = self._parts.hoist(
-            args._replace(xs=self._parts.fixed.xs)
-        )
+        self._parts = parts = take_apart(loop)
+        self._again = again
+        hoist = parts.hoist.silent() if again else parts.hoist
+        self._shared, self._constant_residuals = hoist(args._replace(xs=parts.fixed.xs))
         self._trips = as_uniform(trips)
         self._writes_carries = plan.strategy == "carries"
         self._taped_steps = plan.levels[-1] if plan.levels else plan.segment_length
@@ -81,7 +97,8 @@ class Sweeps:
         """Return the loop's outputs, the run's ticket and a while loop's trips."""
         loop, types = self._loop, self._parts.step.out_types
         stored = nothing_of(types.residuals) if self._writes_carries else mask_of(types.residuals)
-        step = self._parts.step.only(Taped(mask_of(types.carry), wanted_ys, stored))
+        step = self._parts.step.muted() if self._again else self._parts.step
+        step = step.only(Taped(mask_of(types.carry), wanted_ys, stored))
         state = self._start(step, keep(self._args.carry, types.carry))
         if loop.cond is not None:
             alive = self._alive(state.carry)
@@ -97,7 +114,6 @@ class Sweeps:
         """Run the backward `step` over the whole loop."""
         loop, channel, length = self._loop, self._channel, self._plan.segment_length
         steps = jnp.int32(loop.length) if self._trips is None else jnp.max(self._trips, initial=0)
-        segments = _divide(steps, length)
 
         def undo_step(at: Index, stored: Tree, back: Outputs) -> Outputs:
             xs = self._slices(self._args.xs, at)
@@ -105,8 +121,8 @@ class Sweeps:
             carry, ys = step(Inputs(residuals, back.carry, self._slices(cotangents.xs, at)))
             return Outputs(carry, _set(back.ys, self._position(at), ys))
 
-        def read_segment(state: Tree) -> Tree:
-            _, token, left, back, stacks = state
+        def undo_segment(both: tuple[_Backward, Tree]) -> tuple[_Backward, Tree]:
+            (token, left, back, _), stacks = both
             token, intact, record = channel.get(token, left - 1, example)
             start = (left - 1) * length
             stop = start + jnp.where(intact, jnp.minimum(length, steps - start), 0)
@@ -114,22 +130,35 @@ class Sweeps:
                 back, stacks = self._recompute(undo_step, start, stop, record, back, stacks)
             else:
                 back = self._unwind(undo_step, start, stop, record, back)
-            return intact, token, left - intact.astype(np.int32), back, stacks
+            left -= intact.astype(np.int32)
+            return _Backward(token, left, back, intact & (left > 0)), stacks
 
-        def attempt(state: Tree) -> Tree:
-            _, token, left, back = state
-            token, found = channel.locate(token)
-            replay = lambda token: self._replay(token, steps)
-            token = channel.turn(lax.cond(found, lambda token: token, replay, token), left)
-            state = jnp.bool_(True), token, left, back, self._stacks()
-            reading = lambda state: state[0] & (state[2] > 0)
-            _, token, left, back, _ = while_loop(reading, read_segment, state)
-            return left > 0, channel.close(token, left == 0), left, back
+        def attempt(state: _Backward) -> _Backward:
+            """Undo segments until one is lost. The host raises if that happens too often."""
+            token = channel.turn(self._find_records(state.token, steps), state.left)
+            state = state._replace(token=token, goes_on=state.left > 0)
+            state, _ = while_loop(
+                lambda both: both[0].goes_on, undo_segment, (state, self._stacks())
+            )
+            token = channel.close(state.token, state.left == 0)
+            return state._replace(token=token, goes_on=state.left > 0)
 
         example = self._example_record() if channel.wants_example else None
         back = Outputs(cotangents.carry, zeros(loop.stack(step.out_types.ys)))
-        state = jnp.bool_(True), channel.open(ticket), segments, back
-        return while_loop(lambda state: state[0], attempt, state)[-1]
+        state = _Backward(channel.open(ticket), _divide(steps, length), back, jnp.bool_(True))
+        return while_loop(lambda state: state.goes_on, attempt, state).back
+
+    def _find_records(self, token: Token, steps: Index) -> Token:
+        """Take the forward sweep's run, or else a replay that was kept, or else replay."""
+
+        def unless(found: tuple[Token, jax.Array], otherwise: Callable[[Token], Token]) -> Token:
+            return lax.cond(found[1], lambda token: token, otherwise, found[0])
+
+        def find_replay(token: Token) -> Token:
+            found = self._channel.locate_replay(token, (self._args, self._trips))
+            return unless(found, lambda token: self._replay(token, steps))
+
+        return unless(self._channel.locate(token), find_replay)
 
     def _record(
         self, step: Staged, token: Token, state: _Forward, stop: Index
@@ -280,7 +309,8 @@ class Sweeps:
         return (self._loop.length or 0) - 1 - at if self._loop.reverse else at
 
     def _alive(self, carry: Tree) -> jax.Array:
-        return as_uniform(self._loop.goes_on(self._args.consts, fill(carry, self._args.carry)))
+        loop = self._loop.silent() if self._again else self._loop
+        return as_uniform(loop.goes_on(self._args.consts, fill(carry, self._args.carry)))
 
 
 def _goes_on(state: _Forward, stop: Index) -> jax.Array:

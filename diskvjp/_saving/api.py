@@ -11,6 +11,7 @@ from jax.extend.core import valid_jaxtype
 from .._bridge.choice import Choice, StoreLike, choose_store
 from .._bridge.shards import Shards
 from .._bridge.wire import check_compression
+from .._tracing.traits import Traits
 from .._tracing.trees import Tree, cotangent_types, types_of, zeros
 from .records import ADDRESS_WORDS
 from .transfers import Cargo, Collect, Deposit, Load, Save, handle_types, with_lanes
@@ -89,7 +90,8 @@ def _cached(kind: Any, *fields: Any) -> Any:
 
 def _transfer(kind: Any, cargo: Cargo, lanes: tuple[int, ...], result: Tree, *rest: Any) -> Any:
     """Return the identical operation for equal requests, so that eager calls compile once."""
-    return _cached(kind, cargo, lanes, with_lanes(result, lanes), jax.enable_x64.value, *rest)
+    traits = Traits(x64=jax.enable_x64.value)
+    return _cached(kind, cargo, lanes, with_lanes(result, lanes), traits, *rest)
 
 
 def _differentiable(leaves: Any, cargo: Cargo) -> tuple[Any, ...]:

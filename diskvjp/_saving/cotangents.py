@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._errors import StoreError
-from .records import Address
+from .records import Address, contents_at
 
 CODE_WORDS = 16
 
@@ -29,7 +29,6 @@ class _Pending(NamedTuple):
 
 _lock = threading.Lock()
 _random = np.random.default_rng()
-_pending: dict[Address, list[_Pending]] = {}
 
 
 def deposit(handles: Sequence[Address], cotangents: Sequence[Address]) -> np.ndarray:
@@ -40,7 +39,9 @@ def deposit(handles: Sequence[Address], cotangents: Sequence[Address]) -> np.nda
         for code, handle, cotangent in zip(codes, handles, cotangents, strict=True):
             if handle.store_id:
                 code[:] = 1, ranks[handle], *_random.integers(-127, 128, CODE_WORDS - 2)
-                _pending.setdefault(handle, []).append(_Pending(code.copy(), cotangent))
+                contents_at(handle).shelf.notes.setdefault(handle, []).append(
+                    _Pending(code.copy(), cotangent)
+                )
                 ranks[handle] += 1
     return codes
 
@@ -50,18 +51,19 @@ def collect(handle: Address, total: np.ndarray) -> list[Address]:
     if not total.any():
         return []
     with _lock:
-        pending = _pending.get(handle, [])
+        notes = contents_at(handle).shelf.notes
+        pending: list[_Pending] = notes.get(handle, [])
         codes = np.array([entry.code for entry in pending], np.float64).reshape(-1, CODE_WORDS)
         for chosen in _guesses(codes, total) if np.isfinite(total).all() else ():
             if np.array_equal(codes[chosen].sum(axis=0), total):
                 taken = [pending.pop(at).cotangent for at in reversed(chosen)]
                 if not pending:
-                    del _pending[handle]
+                    del notes[handle]
                 return taken
     raise StoreError(
         "The cotangent of a handle does not match the loads that were made of it, so there is no "
-        "gradient. Pass handles around unchanged, and let one backward pass over a handle that is "
-        "loaded many times finish before the next one starts."
+        "gradient. Pass handles around unchanged, and do not return one from code that is run "
+        "again, such as jax.checkpoint or a disk loop's body: that saves the value anew."
     )
 
 

@@ -14,6 +14,7 @@ from .._bridge.parcel import Parcel
 from .._bridge.shards import Shards
 from .._tracing.op import Batching, Op
 from .._tracing.staged import Axis, leading_axes
+from .._tracing.traits import Traits
 from .._tracing.trees import Mask, Tree, mask_of, stacked_types
 from . import cotangents, records
 from .records import ADDRESS_WORDS, addresses_in
@@ -32,8 +33,7 @@ class _Transfer(Op):
     cargo: Cargo
     lanes: tuple[int, ...]
     out_types: Tree
-    x64: bool
-    effects = frozenset[Any]()
+    traits: Traits
 
     def batch(self, axis: Axis, types: Tree, batched: Mask) -> Batching:
         outputs = mask_of(self.out_types)

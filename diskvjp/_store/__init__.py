@@ -7,11 +7,13 @@ from .layout import LOSSLESS, Layout, Leaf
 from .reader import Reader
 from .records import Run, Stats
 from .runs import Runs, warn
+from .space import WRITE_LESS
 from .store import Contents, Store, before_close, find_contents, open_store
 from .traffic import records_in_flight
 
 __all__ = [
     "LOSSLESS",
+    "WRITE_LESS",
     "Contents",
     "Layout",
     "Leaf",

@@ -11,7 +11,10 @@ from .traffic import Traffic, records_in_flight
 
 
 class Reader:
-    """Reads in flight, just below the index last asked for. For one thread at a time."""
+    """Reads in flight, just below the index last asked for.
+
+    One thread reads at a time, but another may `close` it at any moment, to evict its run.
+    """
 
     def __init__(self, traffic: Traffic, run: Run) -> None:
         self.run = run
@@ -19,11 +22,12 @@ class Reader:
         self._window = records_in_flight(run.layout.size_bytes, traffic.buffer_bytes)
         self._reads: dict[int, tuple[Record, Future[Bytes]]] = {}
 
-    def read(self, index: int) -> list[np.ndarray]:
+    def read(self, index: int, ahead: bool = True) -> list[np.ndarray]:
         """Return a record's arrays, or raise a `StoreError` that gives the cause."""
-        wanted = range(index, index - self._window, -1)
-        for stale in [other for other in self._reads if other not in wanted]:
-            self._forget(stale)
+        wanted = range(index, index - (self._window if ahead else 1), -1)
+        for other in list(self._reads):
+            if other not in wanted:
+                self._forget(other)
         for other in wanted:
             if other not in self._reads and (record := self.run.records.get(other)):
                 read = self._traffic.start_read(record, needed_now=other == index)
@@ -31,14 +35,14 @@ class Reader:
                     break
                 self._reads[other] = record, read
         if (started := self._reads.pop(index, None)) is None:
-            raise StoreError(self.run.failure or "it was evicted, cleared or consumed")
+            raise StoreError(self.run.failure or "the store was cleared")
         return self._traffic.finish_read(*started)
 
     def close(self) -> None:
+        """Drop what was read ahead."""
         for index in list(self._reads):
             self._forget(index)
 
     def _forget(self, index: int) -> None:
-        # `close` may come from another thread, when the run is evicted or cleared.
         if started := self._reads.pop(index, None):
-            self._traffic.forget(*started)
+            self._traffic.forget(started[1])

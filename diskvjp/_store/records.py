@@ -1,9 +1,11 @@
 """The plain data that a store keeps about its runs and records."""
 
+import collections
 import dataclasses
 import threading
 from collections.abc import Hashable
 from concurrent.futures import Future
+from typing import Any
 
 from .layout import Layout
 
@@ -33,6 +35,26 @@ class Stats:
     evictions: int = 0
 
 
+class Counts:
+    """The running totals behind `Stats`."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._totals: dict[str, Any] = collections.defaultdict(int)
+
+    def add(self, **amounts: float) -> None:
+        with self._lock:
+            for name, amount in amounts.items():
+                self._totals[name] += amount
+
+    def get(self, name: str) -> float:
+        return self._totals.get(name, 0)
+
+    def stats(self) -> Stats:
+        with self._lock:
+            return Stats(**self._totals)
+
+
 @dataclasses.dataclass(eq=False)
 class Run:
     """Records of one layout: those of one forward sweep, or of one `save` in the program.
@@ -44,8 +66,9 @@ class Run:
         records: Those that have not been deleted, by index.
         users: How many sweeps are writing or reading it.
         pinned: It cannot be made again, so it is never evicted.
-        replaces: For a replay, the number of the run that it stands in for.
-        failure: Why its first failed write failed.
+        kept_as: For a replay, the key under which later sweeps find it.
+        active_at: The number of the store's newest run, when this one was last written or read.
+        failure: Why records of it are missing.
         discarded: It takes no more records, and those it had are being deleted.
     """
 
@@ -55,14 +78,20 @@ class Run:
     records: dict[int, "Record"] = dataclasses.field(default_factory=dict)
     users: int = 0
     pinned: bool = False
-    replaces: int | None = None
+    kept_as: Hashable = None
+    active_at: int = 0
     failure: str | None = None
     discarded: bool = False
 
-    # What the backend knows of it; `Traffic` owns these.
+    # What the backend knows of it. `lock` is held for `start_run` and `end_run`.
     lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
+    in_backend: bool = False
     started: bool = False
-    undeleted: int = 0
+    undeleted: set[int] = dataclasses.field(default_factory=set)
+
+    @property
+    def key(self) -> Hashable:
+        return self.kept_as or self.number
 
     @property
     def name(self) -> str:
@@ -83,4 +112,11 @@ class Record:
     checksum: int = 0
     frame_sizes: tuple[int, ...] = ()
     in_backend: bool = False
+    consumed: bool = False
     deleted: bool = False
+
+
+def describe(error: Exception) -> str:
+    """Return one line, as only the last line of a callback's error stands out."""
+    text = " ".join(str(error).split()).rstrip(".")
+    return text if isinstance(error, OSError) and text else f"{type(error).__name__}: {text}"

@@ -5,6 +5,7 @@ Any later one finds nothing and replays; a replay's run is kept, and shared by a
 Runs that nobody is using stay until `clear`, or until a write needs their room.
 """
 
+import collections
 import itertools
 import threading
 import warnings
@@ -26,40 +27,48 @@ _PILE_OF_LARGE_RUNS = 16
 
 
 class Runs:
-    """Every run that has records in a backend, oldest first."""
+    """Every run that has records in a backend, oldest first.
+
+    Attributes:
+        last_trouble: Why the latest sweep that lost a record lost it.
+    """
 
     def __init__(self, backend: Backend, max_bytes: int | None, buffer_bytes: int | None) -> None:
-        self.traffic = Traffic(backend, max_bytes, buffer_bytes, self._evict)
+        self.traffic = Traffic(backend, max_bytes, buffer_bytes)
+        self.traffic.space.relievers.append(self._evict)
         self.location = backend.location
         self.closed = False
+        self.last_trouble: str | None = None
         self._lock = threading.Condition()
         self._numbers = itertools.count(1)
         self._all: dict[int, Run] = {}
-        self._readable: dict[int, Run] = {}
-        self._replaying: dict[int, Run | None] = {}
+        self._readable: dict[Hashable, Run] = {}
+        self._replaying: dict[Hashable, Run | None] = {}
         self._readers: set[Reader] = set()
-        self._warned_of_pile = False
+        self._evicted: collections.deque[Hashable] = collections.deque(maxlen=1024)
+        self._newest = 0
+        self._warned_of: set[str] = set()
 
     def begin(
         self,
         layout: Layout,
-        signature: Hashable = None,
+        signature: Hashable,
         *,
         total_bytes: int | None = None,
-        replaces: int | None = None,
+        kept_as: Hashable = None,
         pinned: bool = False,
     ) -> Run:
         """Start a run. If its size is known, first check that it can fit."""
         self.check_open()
         if total_bytes is not None and not layout.compression:
-            self._check_fits(total_bytes)
+            self.traffic.space.check_fits(total_bytes, self._pinned_bytes())
         self._warn_of_pile()
         with self._lock:
-            number = next(self._numbers)
-            run = Run(number, layout, signature, users=1, pinned=pinned, replaces=replaces)
-            self._all[number] = run
-            if replaces:
-                self._replaying[replaces] = run
+            self._newest = number = next(self._numbers)
+            run = Run(number, layout, signature, users=1, pinned=pinned, kept_as=kept_as)
+            self._all[number] = self._touch(run)
+            if kept_as:
+                self._replaying[kept_as] = run
         return run
 
     def write(self, run: Run, index: int, arrays: Sequence[np.ndarray]) -> None:
@@ -67,45 +76,58 @@ class Runs:
         if run.failure and not run.pinned:
             self.discard(run)
         elif not run.discarded:
-            self.traffic.write(run, index, arrays)
+            self.traffic.write(self._touch(run), index, arrays)
         self.warn_of_failures()
 
     def end(self, run: Run, and_read: bool = False) -> Reader | None:
         """Finish writing a run, and offer it to backward sweeps, or read it at once."""
         with self._lock:
-            if not run.discarded and (run.replaces or not and_read):
-                self._readable[run.replaces or run.number] = run
+            if not run.discarded and (run.kept_as or not and_read):
+                self._readable[run.key] = run
             if and_read:
                 return self.reader(run)
             run.users -= 1
         return None
 
     def claim(self, number: int, signature: Hashable) -> Reader | None:
-        """Return a reader for a finished run or its replay, if there is one with this signature.
-
-        A caller that gets none is expected to replay, and others wait for that or for its call of
-        `stop_replaying`.
-        """
+        """Take a forward sweep's run, if it has this signature and nobody took it before."""
         self.check_open()
         with self._lock:
-            self._await_replay(number)
             run = self._readable.get(number)
-            if run is None or run.signature != signature:
-                self._replaying[number] = None
-                return None
-            if not run.replaces:
+            if run is not None and run.signature == signature:
                 del self._readable[number]
+                run.users += 1
+                return self.reader(run)
+            was_evicted = number in self._evicted
+        if was_evicted:
+            self._warn_once(
+                "eviction",
+                f"A run was evicted from {self.location} before its backward sweep, so its loop "
+                "runs forward again. To avoid that, raise max_bytes or make room.",
+            )
+        return None
+
+    def claim_kept(self, key: Hashable) -> Reader | None:
+        """Share the replay that is kept as `key`.
+
+        A caller that gets none is expected to make it, and others wait until it `stop_replaying`.
+        """
+        with self._lock:
+            self._await_replay(key)
+            if (run := self._readable.get(key)) is None:
+                self._replaying[key] = None
+                return None
             run.users += 1
             return self.reader(run)
 
-    def stop_replaying(self, number: int | None) -> None:
+    def stop_replaying(self, key: Hashable) -> None:
         with self._lock:
-            if number in self._replaying:
-                del self._replaying[number]
+            if key in self._replaying:
+                del self._replaying[key]
                 self._lock.notify_all()
 
     def reader(self, run: Run) -> Reader:
-        reader = Reader(self.traffic, run)
+        reader = Reader(self.traffic, self._touch(run))
         with self._lock:
             self._readers.add(reader)
         return reader
@@ -113,7 +135,7 @@ class Runs:
     def read(self, reader: Reader, index: int) -> list[np.ndarray]:
         """Read a sweep's record, and delete it unless its run is kept."""
         arrays = reader.read(index)
-        if not reader.run.replaces:
+        if not self._touch(reader.run).kept_as:
             self.traffic.delete(reader.run, [index])
         return arrays
 
@@ -122,18 +144,17 @@ class Runs:
         with self._lock:
             self._readers.discard(reader)
             reader.run.users -= 1
-            if damaged or not reader.run.replaces:
+            if damaged or not reader.run.kept_as:
                 self.discard(reader.run)
 
     def discard(self, run: Run) -> None:
         with self._lock:
             if self._all.pop(run.number, None) is None:
                 return
-            if self._readable.get(run.replaces or run.number) is run:
-                del self._readable[run.replaces or run.number]
-            readers = {reader for reader in self._readers if reader.run is run}
-            self._readers -= readers
-            for reader in readers:
+            if self._readable.get(run.key) is run:
+                del self._readable[run.key]
+            for reader in [reader for reader in self._readers if reader.run is run]:
+                self._readers.remove(reader)
                 reader.close()
             self.traffic.discard(run)
 
@@ -144,15 +165,13 @@ class Runs:
 
     def close(self, patience_seconds: float) -> None:
         with self._lock:
-            if self.closed:
-                return
             self.closed = True
-            # The backend removes them all at once.
             for run in self._all.values():
-                run.discarded = True
-            self._all.clear()
-            self._readable.clear()
-            self._readers.clear()
+                run.discarded = True  # The backend removes them all at once.
+            for reader in self._readers:
+                reader.close()
+            for table in (self._all, self._readable, self._readers):
+                table.clear()
         self.traffic.close(patience_seconds)
 
     def check_open(self) -> None:
@@ -163,61 +182,64 @@ class Runs:
             )
 
     def warn_of_failures(self) -> None:
-        while self.traffic.failures:
-            try:
-                failure = self.traffic.failures.popleft()
-            except IndexError:
-                return
-            warn(
-                f"In the store at {self.location}, {failure}. A loop will run forward again to "
-                "make up for it; a load of a lost record will raise."
-            )
+        for run in list(self.traffic.unreported):
+            if self.traffic.unreported.pop(run, True) is None:
+                outcome = "The gradient will try a replay, and raise if that fails too"
+                outcome = "Loading what was being saved will raise" if run.pinned else outcome
+                warn(f"In the store at {self.location}, {run.failure}. {outcome}.")
 
-    def _await_replay(self, number: int) -> None:
-        """Wait only while the replay advances, as it may need the very thread that waits here."""
-        written = lambda: len(run.records) if (run := self._replaying.get(number)) else 0
-        before = -1
-        while number in self._replaying and written() > before:
-            before = written()
-            self._lock.wait_for(lambda: number not in self._replaying, _PATIENCE_SECONDS)
+    def _touch(self, run: Run) -> Run:
+        run.active_at = self._newest
+        return run
 
-    def _check_fits(self, size_bytes: int) -> None:
-        limits = {
-            "max_bytes allows": self.traffic.max_bytes,
-            "there is free space for": self.traffic.room_bytes(),
-        }
-        for phrase, limit in limits.items():
-            if limit is not None and size_bytes > limit:
-                raise StoreError(
-                    f"This loop will write {format_size(size_bytes)} ({size_bytes} bytes) to "
-                    f"{self.location}, but {phrase} only {format_size(limit)} ({limit} bytes). "
-                    "Make room, choose another store, or write less: strategy='carries', a "
-                    "larger segment_length or memory, or compression."
-                )
-
-    def _evict(self, spared: Run, busy_too: bool) -> bool:
-        """Discard the oldest idle run. A busy one may be all that is left of an aborted sweep."""
+    def _pinned_bytes(self) -> int:
         with self._lock:
-            others = [run for run in self._all.values() if run is not spared and not run.pinned]
-            victims = [run for run in others if not run.users] or (others if busy_too else [])
-            if not victims or spared.discarded:
+            pinned = [list(run.records.values()) for run in self._all.values() if run.pinned]
+        return sum(each.size_bytes for records in pinned for each in records if not each.consumed)
+
+    def _await_replay(self, key: Hashable) -> None:
+        """Wait only while the replay advances, as it may need the very thread that waits here."""
+        written = lambda: len(run.records) if (run := self._replaying.get(key)) else 0
+        before = -1
+        while key in self._replaying and written() > before:
+            before = written()
+            self._lock.wait_for(lambda: key not in self._replaying, _PATIENCE_SECONDS)
+
+    def _evict(self, needy: Run, urgent: bool) -> bool:
+        """Discard the oldest idle run.
+
+        If `urgent`, one that has not moved since `needy` began counts as idle. Nothing tells us
+        when a computation is aborted, and that is how its run looks afterwards.
+        """
+        is_idle = lambda run: not run.users or (urgent and run.active_at < needy.number)
+        with self._lock:
+            others = (run for run in self._all.values() if run is not needy and not run.pinned)
+            victim = next(filter(is_idle, others), None)
+            if victim is None or needy.discarded:
                 return False
-            self.discard(victims[0])
-        self.traffic.count(evictions=1)
+            victim.failure = "it was evicted, because max_bytes or the free space ran short"
+            self._evicted.append(victim.number)
+            self.discard(victim)
+        self.traffic.counts.add(evictions=1)
         return True
 
     def _warn_of_pile(self) -> None:
-        waiting = len(self._readable)
-        if self._warned_of_pile or waiting < _PILE_OF_LARGE_RUNS:
+        waiting, space = len(self._readable), self.traffic.space
+        if waiting < _PILE_OF_LARGE_RUNS or "pile" in self._warned_of:
             return
-        stored, room = self.traffic.stats().bytes_stored, self.traffic.room_bytes()
-        if waiting >= _PILE_OF_RUNS or (room is not None and 2 * stored > room):
-            self._warned_of_pile = True
-            warn(
-                f"{waiting} runs ({format_size(stored)}) in {self.location} wait for a backward "
-                "sweep. If none is coming, as with pullbacks that were dropped, set max_bytes or "
-                "call store.clear(); otherwise the oldest go only when the space runs short."
+        room = space.room_bytes()
+        if waiting >= _PILE_OF_RUNS or (room is not None and 2 * space.stored_bytes > room):
+            self._warn_once(
+                "pile",
+                f"{waiting} runs ({format_size(space.stored_bytes)}) in {self.location} wait for a "
+                "backward sweep. If none is coming, as with pullbacks that were dropped, set "
+                "max_bytes or call store.clear(); otherwise they go only when space is short.",
             )
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned_of:
+            self._warned_of.add(topic)
+            warn(message)
 
 
 def warn(message: str) -> None:

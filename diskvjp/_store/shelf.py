@@ -1,7 +1,7 @@
 """The records that `save` makes, which cannot be replayed and so are never evicted.
 
-Each `save` in a program is a *site*, and adds records to a run of its own. Loads in reverse order
-then find their records prefetched.
+Each `save` in a program is a *site*, and adds records to a run of its own. Once loads are seen to
+run backward through it, the records before them are prefetched.
 """
 
 import collections
@@ -9,12 +9,14 @@ import dataclasses
 import itertools
 import threading
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from .._errors import StoreError
 from .layout import Layout
 from .reader import Reader
+from .records import Run
 from .runs import Runs
 
 Arrays = Sequence[np.ndarray]
@@ -33,6 +35,7 @@ class _Site:
     consumed_lanes: dict[int, set[int]] = dataclasses.field(default_factory=dict)
     indices: Iterator[int] = dataclasses.field(default_factory=itertools.count)
     writers: int = 0
+    last_loaded: int = -1
     lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
 
 
@@ -45,6 +48,9 @@ class Shelf:
         self._by_key: dict[Hashable, _Site] = {}
         self._by_number: dict[int, _Site] = {}
         self._consumed: dict[_Site, collections.OrderedDict[int, None]] = {}
+        self.notes: dict[Hashable, Any] = {}
+        """Whatever a higher layer knows of the records here, which goes when they do."""
+        runs.traffic.space.relievers.append(self._relieve)
 
     def save(
         self, key: Hashable, signature: Hashable, layout: Layout, lanes: int, arrays: Arrays
@@ -72,11 +78,12 @@ class Shelf:
         site = self._by_number.get(number)
         try:
             if site is None or index not in site.reader.run.records:
-                raise StoreError("it is gone, after a load with consume=True or store.clear()")
+                raise StoreError("it is gone, after store.clear() or a load with consume=True")
             if site.reader.run.signature != signature:
                 raise StoreError("it was saved with other shapes, or by another shard")
             with site.lock:
-                arrays = site.reader.read(index)
+                arrays = site.reader.read(index, ahead=index == site.last_loaded - 1)
+                site.last_loaded = index
         except StoreError as cause:
             raise StoreError(
                 f"Cannot load a record from {self._runs.location}: {cause}. A record made by "
@@ -88,15 +95,19 @@ class Shelf:
         """Let a record go soon, once all of its lanes have been consumed."""
         with self._lock:
             site = self._by_number.get(number)
-            if site is None or index not in site.reader.run.records:
+            if site is None or (record := site.reader.run.records.get(index)) is None:
                 return
             done = site.consumed_lanes.setdefault(index, set())
             done.update(lanes)
             if done.issuperset(range(site.lanes)):
+                record.consumed = True
                 self._linger(site, index)
 
-    def delete_consumed(self) -> None:
+    def settle(self) -> None:
+        """Delete the consumed records now, and drop what was read ahead."""
         with self._lock:
+            for site in self._by_key.values():
+                site.reader.close()
             while self._consumed:
                 self._delete(*self._consumed.popitem())
 
@@ -105,6 +116,16 @@ class Shelf:
             self._by_key.clear()
             self._by_number.clear()
             self._consumed.clear()
+            self.notes.clear()
+
+    def _relieve(self, _needy: Run, urgent: bool) -> bool:
+        """Delete a lingering record. A site's latest may be one that every step consumes."""
+        with self._lock:
+            for site, recent in self._consumed.items():
+                if urgent and len(recent) > 1:
+                    self._delete(site, [recent.popitem(last=False)[0]])
+                    return True
+        return False
 
     def _linger(self, site: _Site, index: int) -> None:
         recent = self._consumed.pop(site, collections.OrderedDict())

@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
-from .._backends import normalize_uri, open_backend, redact
+from .._backends import from_environment, normalize_uri, open_backend, redact
 from .._errors import StoreError
 from .._sizes import parse_size
 from .records import Stats
@@ -35,8 +35,8 @@ class Contents:
 
 
 # Everything that is open in this process. A forked child starts with nothing.
-_lock = threading.RLock()
 _open: dict[int, Contents] = {}
+_unpickled: dict[int, "Store"] = {}
 _exiting = threading.Event()
 
 before_close: list[Callable[[], None]] = []
@@ -55,17 +55,19 @@ class Store:
         self._closed = False
         self._opened: Contents | None = None
         self._pid = 0
+        self._name = secrets.randbits(64)
+        self._locks: dict[int, threading.Lock] = {}
 
     def flush(self) -> None:
         """Wait until every queued write and deletion is done."""
         contents = self._contents(even_closed=True)
-        contents.shelf.delete_consumed()
+        contents.shelf.settle()
         contents.runs.traffic.flush()
         contents.runs.warn_of_failures()
 
     def stats(self) -> Stats:
         """Return the counts so far. They are exact once results are ready and `flush` returned."""
-        return self._contents(even_closed=True).runs.traffic.stats()
+        return self._contents(even_closed=True).runs.traffic.counts.stats()
 
     def clear(self) -> None:
         """Delete every record. Pullbacks still work, by replay; handles from `save` do not."""
@@ -82,7 +84,7 @@ class Store:
         self._close_now()
 
     def _close_now(self) -> None:
-        with _lock:
+        with self._lock:
             self._closed = True
             contents = self._opened if self._pid == os.getpid() else None
         if contents is not None:
@@ -102,14 +104,19 @@ class Store:
         return f"<{'closed ' * self._closed}Store {redact(self._settings.uri)}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Store, (self._settings,)
+        return _unpickle, (self._name, self._settings)
 
     def __deepcopy__(self, memo: object) -> Self:
         # Libraries copy the modules and configurations that hold a store; it stays the same one.
         return self
 
+    @property
+    def _lock(self) -> threading.Lock:
+        # One for each process, as another thread may hold the parent's at a fork.
+        return self._locks.setdefault(os.getpid(), threading.Lock())
+
     def _contents(self, even_closed: bool = False) -> Contents:
-        with _lock:
+        with self._lock:
             if self._opened is None or self._pid != os.getpid():
                 if self._closed or _exiting.is_set():
                     raise StoreError(f"The store at {redact(self._settings.uri)} is closed.")
@@ -131,7 +138,7 @@ class _Settings:
     def open(self) -> Contents:
         backend = open_backend(self.uri, self.storage_options)
         if self.bytes_per_second is not None:
-            backend.bytes_per_second = self.bytes_per_second
+            backend.bytes_per_second, backend.cache_bytes = self.bytes_per_second, 0
         if self.latency_seconds is not None:
             backend.latency_seconds = self.latency_seconds
         runs = Runs(backend, self.max_bytes, self.buffer_bytes)
@@ -178,7 +185,7 @@ def open_store(
         isinstance(latency_seconds, numbers.Real) and 0 <= latency_seconds < math.inf
     ):
         raise ValueError(f"latency_seconds must be 0 or more, but it is {latency_seconds!r}.")
-    default_max_bytes = os.environ.get("DISKVJP_MAX_BYTES", "").strip(" \t\r\n'\"") or None
+    default_max_bytes = from_environment("DISKVJP_MAX_BYTES")
     store = Store(
         _Settings(
             normalize_uri(uri),
@@ -198,6 +205,13 @@ def find_contents(id: int) -> Contents | None:
     return _open.get(id)
 
 
+def _unpickle(name: int, settings: _Settings) -> Store:
+    """A worker that gets a store with every task opens it only once."""
+    if name not in _unpickled or _unpickled[name]._closed:
+        _unpickled[name] = Store(settings)
+    return _unpickled[name]
+
+
 def _close(contents: Contents, patience_seconds: float) -> None:
     contents.shelf.clear()
     contents.runs.close(patience_seconds)
@@ -211,11 +225,5 @@ def _close_all() -> None:
             _close(contents, _PATIENCE_AT_EXIT_SECONDS)
 
 
-def _forget_parent() -> None:
-    global _lock
-    _lock = threading.RLock()
-    _open.clear()
-
-
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_parent)
+    os.register_at_fork(after_in_child=_open.clear)

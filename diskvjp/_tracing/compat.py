@@ -1,6 +1,6 @@
 """All that depends on JAX's version, or on a corner of its API that is likely to move."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import jax
@@ -28,11 +28,6 @@ def open_jaxpr(value: Any) -> Jaxpr | None:
 def rewrap(original: Any, jaxpr: Jaxpr) -> Any:
     """Undo `open_jaxpr` for a changed jaxpr."""
     return jaxpr if isinstance(original, Jaxpr) else ClosedJaxpr(jaxpr, original.consts)
-
-
-def named_axes(effects: Iterable[Any]) -> frozenset[Any]:
-    """Return the axes of `vmap` or `shard_map` that collectives use, which show as effects."""
-    return frozenset(effect.name for effect in effects if is_named_axis(effect))
 
 
 def is_named_axis(effect: Any) -> bool:

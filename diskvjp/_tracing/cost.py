@@ -14,8 +14,8 @@ _WHILE_TRIPS = 20
 _FREE = {"reshape", "squeeze", "broadcast_in_dim", "slice", "convert_element_type", "iota", "pvary"}
 _COSTLY = {
     **dict.fromkeys(["exp", "exp2", "expm1", "tanh", "logistic", "sqrt", "rsqrt", "erf"], 4),
-    **dict.fromkeys(["log", "log1p", "erf_inv", "gather", "transpose", "cumsum"], 10),
-    **dict.fromkeys(["sin", "cos", "tan", "pow", "atan2", "random_bits", "sort"], 40),
+    **dict.fromkeys(["sin", "cos", "sinh", "cosh", "log", "log1p", "gather", "transpose"], 8),
+    **dict.fromkeys(["tan", "pow", "atan2", "erf_inv", "cumsum", "random_bits", "sort"], 30),
 }
 _SOLVERS = {"cholesky", "lu", "qr", "geqrf", "eigh", "eig", "svd", "triangular_solve"}
 _UNFUSED = {"dot_general", "conv_general_dilated", "fft", "sort", "scan", "while", *_SOLVERS}

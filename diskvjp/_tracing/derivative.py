@@ -8,15 +8,15 @@ the second.
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 from jax.extend.core import JaxprEqn, Primitive
 
 from . import compat
-from .op import Batching, Op, effects_outside, lane_axes, new_primitive, over_lanes
+from .op import Batching, Op, lane_axes, new_primitive, over_lanes
 from .staged import Axis, stage
-from .trees import Mask, Tree, keep, mask_of, nothing_of, or_zeros, tangent_types
+from .traits import Traits
+from .trees import Mask, Tree, is_empty, keep, mask_of, nothing_of, or_zeros, tangent_types
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -33,8 +33,7 @@ class Derivative(Op):
     together: Callable[[Tree, Tree], Tree]
     apart: Callable[[Tree, Tree], Tree]
     out_types: Tree
-    effects: frozenset[Any]
-    x64: bool
+    traits: Traits
 
     @property
     def primitive(self) -> Primitive:
@@ -46,6 +45,9 @@ class Derivative(Op):
     def run_eagerly(self, *args: Tree) -> Tree:
         return self.run(*args)
 
+    def split(self, unknown: Mask) -> Callable[..., Tree] | None:
+        return self.apart if is_empty(unknown[0]) else None
+
     def batch(self, axis: Axis, types: Tree, batched: Mask) -> Batching:
         results = stage(self.primal, types[0]).vmap(axis, batched[:1]).outputs
         outputs = results, mask_of(self.out_types[1])
@@ -54,8 +56,7 @@ class Derivative(Op):
             over_lanes(axis, self.together, batched, outputs),
             over_lanes(axis, self.apart, batched, outputs),
             axis.add_to(self.out_types, lane_axes(outputs)),
-            effects_outside(axis, self.effects),
-            self.x64,
+            self.traits.outside(axis.name),
         )
         return Batching(op, batched, outputs)
 
@@ -67,8 +68,7 @@ class Linear(Op):
     apply: Callable[[Tree, Tree], Tree]
     transposed: Callable[[Tree, Tree], Tree]
     out_types: Tree
-    effects: frozenset[Any]
-    x64: bool
+    traits: Traits
 
     def run(self, saved: Tree, tangents: Tree) -> Tree:
         return self.apply(saved, tangents)
@@ -93,8 +93,7 @@ class Linear(Op):
             over_lanes(axis, self.apply, (saved, moving), moved),
             transposed,
             axis.add_to(self.out_types, lane_axes(moved)),
-            effects_outside(axis, self.effects),
-            self.x64,
+            self.traits.outside(axis.name),
         )
         return Batching(op, (saved, moving), moved)
 
@@ -121,8 +120,7 @@ def differentiate(
         lambda saved, tangents: together(saved[0], tangents)[1],
         lambda saved, cotangents: transposed(saved[0], saved[1], cotangents),
         moved_types,
-        op.effects,
-        op.x64,
+        op.traits,
     )
 
     def apart(args: Tree, tangents: Tree) -> Tree:
@@ -130,24 +128,14 @@ def differentiate(
         return results, linear((args, receipt), tangents)
 
     out_types = op.out_types, moved_types
-    derivative = Derivative(lambda args: op(*args), together, apart, out_types, op.effects, op.x64)
+    derivative = Derivative(lambda args: op(*args), together, apart, out_types, op.traits)
     return derivative(args, tangents)
-
-
-def _count_primals(structure: Any) -> int:
-    return structure.children()[0].num_leaves
-
-
-def _split(known: list[bool], *, op: Derivative, structure: Any) -> Any:
-    if all(known) or not all(known[: _count_primals(structure)]):
-        return None
-    return lambda *leaves: jax.tree.leaves(op.apart(*structure.unflatten(leaves)))
 
 
 def _first_pass(known: list[bool], eqn: JaxprEqn) -> JaxprEqn | None:
     """Under `jax.checkpoint`, the first pass needs only the results, and records nothing."""
     op, structure = eqn.params["op"], eqn.params["structure"]
-    count = _count_primals(structure)
+    count = structure.children()[0].num_leaves
     if all(known):
         return eqn
     if not all(known[:count]):
@@ -165,5 +153,4 @@ def _first_pass(known: list[bool], eqn: JaxprEqn) -> JaxprEqn | None:
 
 
 _derivative_p = new_primitive("diskvjp_jvp")
-compat.register_split_rule(_derivative_p, _split)
 compat.register_checkpoint_rule(_derivative_p, _first_pass)

@@ -66,6 +66,9 @@ def muted(jaxpr: Jaxpr) -> Jaxpr:
     def mute(eqn: JaxprEqn) -> JaxprEqn:
         if eqn.primitive.name in _CALLBACKS:
             return eqn.replace(effects=frozenset())
+        if eqn.effects and (mute_op := getattr(eqn.params.get("op"), "muted", None)):
+            op = mute_op()
+            return eqn.replace(params={**eqn.params, "op": op}, effects=op.traits.effects)
         if (changed := map_inner_jaxprs(eqn, muted)) is eqn:
             return eqn
         left = {effect for inner in inner_jaxprs(changed) for effect in inner.effects}

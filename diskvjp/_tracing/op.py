@@ -16,6 +16,7 @@ from jax.interpreters import ad, batching, mlir
 
 from . import compat
 from .staged import Axis, memoized, stage
+from .traits import Traits
 from .trees import Mask, Tree, aligned, fill, is_empty, keep, mask_from, mask_of, or_zeros, types_of
 
 
@@ -32,13 +33,11 @@ class Op:
 
     Attributes:
         out_types: The types of its results.
-        effects: The effects of the user's code that it runs.
-        x64: Whether it was made with 64-bit types enabled.
+        traits: Those of the user's code that it runs.
     """
 
     out_types: Tree
-    effects: frozenset[Any]
-    x64: bool
+    traits: Traits
 
     def __call__(self, *args: Tree) -> Tree:
         leaves, structure = jax.tree.flatten(args)
@@ -76,6 +75,14 @@ class Op:
         """Return an operation that may leave the `unused` results undefined."""
         return self
 
+    def muted(self) -> "Op":
+        """Return it without the callbacks that have no result, where it can."""
+        return self
+
+    def split(self, unknown: Mask) -> Callable[..., Tree] | None:
+        """Return an equal function, some of whose results need none of the `unknown` arguments."""
+        return None
+
     @functools.cached_property
     def _jitted(self) -> Callable[..., Tree]:
         return jax.jit(lambda *args: _run_in_context(self, *args))
@@ -98,8 +105,7 @@ class Vmapped(Op):
     def __post_init__(self) -> None:
         vars(self).update(
             out_types=self.axis.add_to(self.op.out_types, lane_axes(self.outputs)),
-            effects=effects_outside(self.axis, self.op.effects),
-            x64=self.op.x64,
+            traits=self.op.traits.outside(self.axis.name),
         )
 
     def run(self, *args: Tree) -> Tree:
@@ -129,8 +135,16 @@ class Vmapped(Op):
 
     @memoized
     def without(self, unused: Mask) -> Op:
-        fused = self.fused and self.fused.without(unused)
-        return self if fused is self.fused else dataclasses.replace(self, fused=fused)
+        op = self.op.without(unused)
+        # If less is asked of it, it may have become something that `vmap` can batch.
+        fused = self.fused.without(unused) if self.fused and type(op) is type(self.op) else None
+        return self if op is self.op else dataclasses.replace(self, op=op, fused=fused)
+
+    @memoized
+    def muted(self) -> Op:
+        return dataclasses.replace(
+            self, op=self.op.muted(), fused=self.fused and self.fused.muted()
+        )
 
 
 def lane_axes(mask: Mask) -> Tree:
@@ -143,28 +157,25 @@ def over_lanes(axis: Axis, function: Callable[..., Tree], inputs: Mask, outputs:
     return axis.vmap(function, lane_axes(inputs), lane_axes(outputs))
 
 
-def effects_outside(axis: Axis, effects: frozenset[Any]) -> frozenset[Any]:
-    return frozenset(effect for effect in effects if axis.name not in compat.named_axes([effect]))
-
-
 def new_primitive(name: str) -> Primitive:
     """Return a primitive whose rules ask the `Op` in its parameters."""
     primitive = Primitive(name)
     primitive.multiple_results = True
     primitive.def_impl(_impl)
     primitive.def_effectful_abstract_eval(
-        lambda *_, op, structure: (jax.tree.leaves(op.out_types), op.effects)
+        lambda *_, op, structure: (jax.tree.leaves(op.out_types), op.traits.effects)
     )
     mlir.register_lowering(primitive, mlir.lower_fun(_lower), cacheable=False)
     ad.primitive_jvps[primitive] = _jvp
     ad.primitive_transposes[primitive] = _transpose
     batching.fancy_primitive_batchers[primitive] = _batch
     compat.register_dead_code_rule(primitive, _drop_unused)
+    compat.register_split_rule(primitive, _split)
     return primitive
 
 
 def _run_in_context(op: Op, *args: Tree) -> Tree:
-    with jax.enable_x64(op.x64):
+    with jax.enable_x64(op.traits.x64):
         return op.run(*args)
 
 
@@ -206,7 +217,7 @@ def _transpose(cotangents: Sequence[Any], *leaves: Any, op: Op, structure: Any) 
 
 def _batch(data: Any, leaves: Sequence[Any], dims: Sequence[Any], *, op: Op, structure: Any) -> Any:
     args = structure.unflatten(leaves)
-    if all(dim is None for dim in dims) and data.name not in compat.named_axes(op.effects):
+    if all(dim is None for dim in dims) and data.name not in op.traits.axis_names:
         results = jax.tree.leaves(op(*args))
         return results, [None] * len(results)
     axis = Axis(data.size, data.name, data.spmd_name, data.explicit_mesh_axis)
@@ -221,6 +232,13 @@ def _batch(data: Any, leaves: Sequence[Any], dims: Sequence[Any], *, op: Op, str
 @memoized
 def _batched(op: Op, axis: Axis, types: Tree, batched: Mask) -> Batching:
     return op.batch(axis, types, batched)
+
+
+def _split(known: list[bool], *, op: Op, structure: Any) -> Callable[..., list[Any]] | None:
+    unknown = structure.unflatten([None if flag else True for flag in known])
+    if all(known) or not (function := op.split(unknown)):
+        return None
+    return lambda *leaves: jax.tree.leaves(function(*structure.unflatten(leaves)))
 
 
 def _drop_unused(used: list[bool], eqn: JaxprEqn) -> JaxprEqn | None:

@@ -10,7 +10,7 @@ from jax.extend.core import Jaxpr, Primitive, unmapped_aval
 from jax.interpreters import ad, batching
 
 from . import compat, jaxprs
-from .trees import Mask, Tree, aligned, drop, fill, keep, mask_from, tangent_types
+from .trees import Mask, Tree, aligned, drop, fill, keep, mask_from, mask_of, tangent_types
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -86,6 +86,13 @@ class Staged:
         """Return it such that `only` drops prints, progress bars and their like."""
         jaxpr = jaxprs.muted(self.jaxpr)
         return self if jaxpr is self.jaxpr else dataclasses.replace(self, jaxpr=jaxpr)
+
+    @memoized
+    def silent(self) -> "Staged":
+        """Return it without prints, progress bars and their like."""
+        if self.muted() is self:
+            return self
+        return stage(self.muted().only(mask_of(self.out_types)), *self.in_types)
 
     @memoized
     def jvp(self, moving: Mask) -> "Staged":
