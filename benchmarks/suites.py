@@ -50,21 +50,23 @@ def by_hand(strategy: str, *lengths: int) -> dict[str, Row]:
     }
 
 
-def compare(rows: dict[str, Row], others: str, most: float, ours: str = "diskvjp") -> None:
+def compare(
+    rows: dict[str, Row], others: str, most: float, ours: str = "diskvjp", label: str = ""
+) -> None:
     """Check our time against the fastest of the methods whose names start with `others`."""
     times = [row["seconds"] for name, row in rows.items() if name.startswith(others)]
     if times:
-        target(f"time of {ours} / {others.strip(', ')}", rows[ours]["seconds"] / min(times), most)
+        target(f"time of {ours} / {label or others}", rows[ours]["seconds"] / min(times), most)
 
 
 def check_plan(rows: dict[str, Row], budget_mib: float) -> None:
     ours = rows["diskvjp"]
     plan = ours["plan"]
-    # The benchmark's `ys` and their cotangents are among XLA's temporaries, but not in the budget.
+    # XLA's figure is the stricter one: it also counts `ys` and their cotangents.
     target("XLA's memory / budget", ours["temporary_bytes"] / (budget_mib * MIB), 1)
     target("planned / XLA's memory", plan["device_bytes"] / ours["temporary_bytes"], 1.2, 0.8)
     target("planned / written bytes", plan["bytes_written"] / ours["bytes_written"], 1.2, 0.8)
-    compare(rows, "diskvjp, ", 1.1)
+    compare(rows, "diskvjp, ", 1.1, label="the best plan picked by hand")
     if "lax.scan" in rows:
         target(
             "compile time / lax.scan",

@@ -54,8 +54,10 @@ def nested_within_budget(workload: Workload, extra_levels: int) -> tuple[peers.R
 
 
 def most_checkpoints(workload: Workload, make: Any) -> tuple[peers.Rollout, str]:
-    few, more = (temporary_bytes(workload, make(count)) for count in (2, 3))
-    count = min(workload.length, 2 + (workload.budget_bytes - few) // (more - few))
+    few, more = (temporary_bytes(workload, make(count)) for count in (4, 8))
+    count = min(workload.length, 4 + 4 * (workload.budget_bytes - few) // (more - few))
+    while count > 0 and (need := temporary_bytes(workload, make(count))) > workload.budget_bytes:
+        count = min(count - 1, count * workload.budget_bytes // need)
     if count < 1:
         raise LookupError("one checkpoint does not fit the budget")
     return make(count), f"{count} checkpoints"
