@@ -28,8 +28,8 @@ TASKS = {
             ["ruff", "check", "."],
             ["ruff", "format", "--check", "."],
             ["mypy"],
-            ["lint-imports"],
-            ["mkdocs", "build", "--strict", "--quiet"],
+            ["lint-imports", "--no-logo"],
+            ["mkdocs", "build", "--strict"],
         ],
     ),
 }
