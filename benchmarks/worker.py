@@ -106,8 +106,10 @@ def serve(task: dict[str, Any], folder: str) -> None:
     facts["temporary_bytes"] = compiled.memory_analysis().temp_size_in_bytes
     if task["method"] == "diskvjp":
         plan = plan_for(workload, **options)
-        spans = "/".join(map(str, (plan.segment_length, *plan.levels)))
-        facts |= {"setting": f"{plan.strategy} {spans}", "plan": dataclasses.asdict(plan)}
+        setting = f"{plan.strategy} {plan.segment_length}"
+        if plan.checkpoints:
+            setting += f", {plan.checkpoints} checkpoints, tape {plan.tape_length}"
+        facts |= {"setting": setting, "plan": dataclasses.asdict(plan)}
     print(json.dumps(facts), flush=True)
 
     for _ in sys.stdin:

@@ -1,4 +1,4 @@
-"""Chooses a strategy, a segment length and checkpoint levels. Sizes in, plain data out.
+"""Chooses a strategy, a segment length and the checkpoints within. Sizes in, plain data out.
 
 The planner lists every plan on a coarse grid, drops those that exceed the budget, and predicts the
 time of the rest. Among those that are about as fast as the fastest, it takes the one that writes
@@ -11,6 +11,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ._binomial import blocks_run_past, fewest_slots
 from ._sizes import format_size
 from ._store import records_in_flight
 
@@ -19,7 +20,8 @@ DEFAULT_MEMORY_BYTES = 256 * 2**20
 
 # A loop that stops on a condition is planned as if it ran this long.
 _ASSUMED_STEPS = 4096
-_MOST_LEVELS = 4
+_MOST_REPEATS = 10
+_MOST_CHECKPOINTS = 1024
 _CPU_CACHE_BYTES = 32 * 2**20
 _CACHE_BYTES_PER_SECOND = 3e9
 _ABOUT_AS_FAST = 1.02
@@ -83,8 +85,9 @@ class Plan:
         strategy: `"residuals"` or `"carries"`.
         length: The number of steps. For a while loop it is `None`, as are the totals.
         segment_length: Steps per record.
-        levels: Checkpoints within a segment, as their spacing in steps from outermost to
-            innermost. Each level runs the segment once more.
+        tape_length: How many steps' residuals are on the device at once.
+        checkpoints: How many carries are kept on the device to reverse a segment that is longer
+            than its tape. They are placed on the binomial schedule.
         segments: The number of records.
         record_bytes: The size of one record.
         bytes_written: The size of them all, before any lossless compression.
@@ -98,7 +101,8 @@ class Plan:
     strategy: str
     length: int | None
     segment_length: int
-    levels: tuple[int, ...]
+    tape_length: int
+    checkpoints: int
     segments: int | None
     record_bytes: int
     bytes_written: int | None
@@ -114,8 +118,10 @@ class Plan:
             "strategy": self.strategy,
             "segments": f"{segments} of {self.segment_length:,} steps",
         }
-        if self.levels:
-            rows["checkpoints"] = f"every {', '.join(map(str, self.levels))} steps within a segment"
+        if self.checkpoints:
+            rows["checkpoints"] = (
+                f"{self.checkpoints:,} within a segment, and a tape of {self.tape_length:,} steps"
+            )
         rows["device memory"] = format_size(self.device_bytes)
         rows["host memory"] = format_size(self.host_bytes)
         rows["one record"] = format_size(self.record_bytes)
@@ -135,7 +141,8 @@ NO_STEPS = Plan(
     strategy="carries",
     length=0,
     segment_length=1,
-    levels=(),
+    tape_length=1,
+    checkpoints=0,
     segments=0,
     record_bytes=0,
     bytes_written=0,
@@ -150,7 +157,8 @@ NO_STEPS = Plan(
 class _Option(NamedTuple):
     strategy: str
     segment_length: int
-    levels: tuple[int, ...] = ()
+    tape_length: int
+    checkpoints: int = 0
 
 
 @functools.lru_cache(maxsize=256)
@@ -176,7 +184,11 @@ def choose_plan(
             f"{format_size(least)}{' with ' * bool(fixed)}{' and '.join(fixed)}. "
             f"Pass memory={least} or more{', or let the planner choose' * bool(fixed)}."
         )
-    options = [option for option, need in needs.items() if need <= budget]
+    options = [
+        _with_more_checkpoints(problem, option, budget - need)
+        for option, need in needs.items()
+        if need <= budget
+    ]
     written = {option: _written_bytes(problem, option) for option in options}
     allowed = max(problem.max_bytes or math.inf, min(written.values()))
     seconds = {
@@ -185,7 +197,7 @@ def choose_plan(
     enough = _ABOUT_AS_FAST * min(seconds.values())
     best = min(
         (option for option in seconds if seconds[option] <= enough),
-        key=lambda option: (len(option.levels), written[option], seconds[option]),
+        key=lambda option: (option.checkpoints > 0, written[option], seconds[option]),
     )
     return _describe(problem, best)
 
@@ -195,19 +207,25 @@ def _options(problem: Problem, strategy: str, segment_length: int | None) -> Ite
     if segment_length is not None:
         lengths = [min(segment_length, problem.length or segment_length)]
     else:
-        # For each number of segments, the shortest length that gives it.
-        lengths = sorted({_divide(steps, _divide(steps, length)) for length in _grid(steps)})
+        lengths = _part_lengths(steps)
     for length in lengths:
         if strategy != "carries":
-            yield _Option("residuals", length)
+            yield _Option("residuals", length, length)
         if strategy != "residuals":
-            yield _Option("carries", length)
-            for innermost in _grid(length // 2):
-                for depth in range(1, _MOST_LEVELS + 1):
-                    fan = math.ceil(_divide(length, innermost) ** (1 / depth) - 1e-9)
-                    levels = tuple(innermost * fan**level for level in reversed(range(depth)))
-                    if levels[0] < length:
-                        yield _Option("carries", length, levels)
+            for tape_length in _part_lengths(length):
+                checkpoints = fewest_slots(_divide(length, tape_length), _MOST_REPEATS)
+                yield _Option("carries", length, tape_length, checkpoints)
+
+
+def _with_more_checkpoints(problem: Problem, option: _Option, spare_bytes: int) -> _Option:
+    useful = _divide(option.segment_length, option.tape_length) - 1
+    affordable = option.checkpoints + spare_bytes // max(1, problem.carry_bytes)
+    return option._replace(checkpoints=min(useful, affordable, _MOST_CHECKPOINTS))
+
+
+def _part_lengths(total: int) -> list[int]:
+    """Return, for many numbers of parts, the shortest length that divides `total` into them."""
+    return sorted({_divide(total, _divide(total, length)) for length in _grid(total)})
 
 
 def _grid(most: int) -> Iterator[int]:
@@ -227,16 +245,6 @@ def _steps(problem: Problem) -> int:
     return _ASSUMED_STEPS if problem.length is None else max(1, problem.length)
 
 
-def _fans(option: _Option) -> list[int]:
-    """Return how many checkpoints each level holds."""
-    spans = (option.segment_length, *option.levels)
-    return [_divide(span, stride) for span, stride in zip(spans, option.levels)]
-
-
-def _taped_steps(option: _Option) -> int:
-    return option.levels[-1] if option.levels else option.segment_length
-
-
 def _record_bytes(problem: Problem, option: _Option) -> int:
     if option.strategy == "carries":
         return problem.stored_carry_bytes
@@ -250,23 +258,20 @@ def _written_bytes(problem: Problem, option: _Option) -> int:
 
 
 def _device_bytes(problem: Problem, option: _Option) -> int:
-    stacks = _taped_steps(option) * problem.residual_bytes
-    stacks += sum(_fans(option)) * problem.carry_bytes
+    stacks = option.tape_length * problem.residual_bytes + option.checkpoints * problem.carry_bytes
     record = stacks if option.strategy == "residuals" else problem.carry_bytes
     return problem.working_bytes + stacks + problem.lossy * record
 
 
 def _recomputed_steps(option: _Option, steps: int) -> int:
-    def within(span: int, levels: tuple[int, ...]) -> int:
-        if not levels or not span:
-            return span
-        whole, rest = divmod(span - 1, levels[0])
-        return whole * (levels[0] + within(levels[0], levels[1:])) + within(rest + 1, levels[1:])
+    def within(span: int) -> int:
+        blocks = _divide(span, option.tape_length)
+        return span + option.tape_length * blocks_run_past(blocks, option.checkpoints)
 
     if option.strategy == "residuals":
         return 0
     whole, rest = divmod(steps, option.segment_length)
-    return whole * within(option.segment_length, option.levels) + within(rest, option.levels)
+    return whole * within(option.segment_length) + within(rest)
 
 
 def _seconds(problem: Problem, option: _Option) -> float:
@@ -278,10 +283,10 @@ def _seconds(problem: Problem, option: _Option) -> float:
     if problem.carry_bytes > _CPU_CACHE_BYTES:  # Then the step waits for memory.
         step += problem.carry_bytes / machine.stack_bytes_per_second
 
-    stacked: float = (
-        problem.residual_bytes * steps * (_taped_steps(option) > 1 or not option.levels)
-    )
-    stacked += sum(problem.carry_bytes * steps / stride for stride in option.levels)
+    stacked: float = problem.residual_bytes * steps
+    if option.checkpoints:  # Then a tape of one step is no stack at all.
+        stacked *= option.tape_length > 1
+        stacked += problem.carry_bytes * steps / option.tape_length
     forward = steps * step
     backward = (steps + _recomputed_steps(option, steps)) * step
     backward += stacked / machine.stack_bytes_per_second
@@ -304,7 +309,8 @@ def _describe(problem: Problem, option: _Option) -> Plan:
         strategy=option.strategy,
         length=length,
         segment_length=option.segment_length,
-        levels=option.levels,
+        tape_length=option.tape_length,
+        checkpoints=option.checkpoints,
         segments=segments,
         record_bytes=record_bytes,
         bytes_written=None if length is None else _written_bytes(problem, option),

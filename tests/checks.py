@@ -1,5 +1,6 @@
 """Comparisons with plain JAX, and a small model, shared by the tests."""
 
+import dataclasses
 import functools
 import os
 import subprocess
@@ -13,6 +14,7 @@ import numpy as np
 from jax import lax
 
 import diskvjp
+from diskvjp._planner import choose_plan
 
 PARAMS = np.array([0.9, 1.1, 0.7], np.float32)
 
@@ -32,6 +34,12 @@ def loss_through(scan, length=8):
 
 def plain_gradient(p=PARAMS, length=8):
     return jax.grad(loss_through(lax.scan, length))(p)
+
+
+def with_checkpoints(checkpoints, tape_length):
+    """A planner that puts checkpoints within segments, as small problems never need."""
+    changes = {"checkpoints": checkpoints, "tape_length": tape_length}
+    return lambda *args: dataclasses.replace(choose_plan(*args), **changes)
 
 
 def raw(leaf):

@@ -11,15 +11,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from checks import assert_close, files_under, settled
+from checks import assert_close, files_under, settled, with_checkpoints
 from faulty import hooked_store
 from jax import P, lax
 from jax.sharding import AxisType
 
 import diskvjp
+from diskvjp._loops import planning
 
 FIELD = np.linspace(0, 1, 8 * 16, dtype=np.float32).reshape(8, 16)
 RATE = np.float32(0.9)
+WHOLE_FIELD = r"f32\[(?:\d+,)*8,16\]"
 
 
 def loops(store, strategy):
@@ -147,8 +149,7 @@ def in_sharded_jit(folder):
                         # Automatic sharding cannot see that a load is sharded like its save.
                         unlinked = (name, kind) == ("save", AxisType.Auto)
                         (assert_close if unlinked else assert_alike)(actual, expected)
-                    whole = re.findall(r"f32\[(?:\d+,)*8,16\]", compiled.as_text())
-                    assert not whole, (kind, spec, name)
+                    assert not re.findall(WHOLE_FIELD, compiled.as_text()), (kind, spec, name)
                     if (name, strategy) == ("scan", "carries"):
                         assert store.stats().bytes_written - before == 3 * FIELD.nbytes
 
@@ -195,6 +196,22 @@ def with_faults(folder):
         reads.clear()
         assert_alike(backward(forward(ours["scan"][0])), expected)
         store.clear()
+
+
+def with_checkpoints_in_segments(folder):
+    warnings.simplefilter("error", diskvjp.StoreWarning)
+    planning.choose_plan = with_checkpoints(2, 1)
+    store = diskvjp.open_store(folder)
+    plain, ours = loops(store, "carries")
+    for kind, manual in ((AxisType.Auto, True), (AxisType.Auto, False), (AxisType.Explicit, False)):
+        mesh = jax.make_mesh((4,), ("x",), (kind,))
+        args = jax.device_put(FIELD, jax.NamedSharding(mesh, P("x"))), RATE
+        make = functools.partial(by_hand, mesh, sums=True) if manual else by_compiler
+        with jax.set_mesh(mesh) if kind == AxisType.Explicit else contextlib.nullcontext():
+            compiled = gradient(make(ours["scan"][0])).lower(*args).compile()
+            with writes(store, 12):
+                assert_alike(compiled(*args), gradient(make(plain))(*args))
+        assert not re.findall(WHOLE_FIELD, compiled.as_text())
 
 
 def distributed(folder, port, index):

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 import logging
 import random
 
@@ -32,7 +31,7 @@ def test_cheap_steps_are_recomputed_and_costly_ones_are_not():
 @pytest.mark.parametrize("changes", [{"bytes_per_second": 20e6}, {"on_cpu": False}])
 def test_a_store_that_lags_gets_long_segments_with_checkpoints_inside(changes):
     plan = choose(**changes)
-    assert plan.levels and plan.segment_length > 4 * choose().segment_length
+    assert plan.checkpoints and plan.segment_length > 4 * choose().segment_length
 
 
 def test_a_plan_keeps_to_max_bytes_if_it_can():
@@ -58,9 +57,14 @@ def test_random_problems_get_consistent_plans(seed):
     assert strategy in ("auto", plan.strategy)
     assert fixed is None or plan.segment_length == min(fixed, length)
     assert (plan.segments - 1) * plan.segment_length < length <= plan.segments * plan.segment_length
-    spans = (plan.segment_length, *plan.levels)
-    assert all(outer > inner for outer, inner in itertools.pairwise(spans))
-    assert plan.recomputed_steps <= length * len(spans)
+    assert plan.checkpoints * plan.tape_length < plan.segment_length
+    assert bool(plan.checkpoints) == (plan.tape_length < plan.segment_length)
+    assert plan.recomputed_steps <= length * (11 if plan.checkpoints else 1)
+
+
+def test_few_large_carries_still_allow_a_segment_long_enough_for_max_bytes():
+    plan = choose(10 * MIB + 11 * 2 * MIB, max_bytes=8 * MIB)
+    assert plan.bytes_written <= 8 * MIB and plan.recomputed_steps < 5 * WAVE.length
 
 
 def step_with(model):
@@ -116,7 +120,7 @@ def test_recomputed_steps_are_counted_exactly(store):
     ].sum()
     plan = diskvjp.plan(step, init(jnp.ones(2000)), length=99, **options)
     jax.grad(loss)(jnp.ones(2000)).block_until_ready()
-    assert plan.levels and len(calls) == 99 + plan.recomputed_steps
+    assert plan.checkpoints and len(calls) == 99 + plan.recomputed_steps
 
 
 def test_the_trips_of_inner_loops_count(store):

@@ -1,6 +1,5 @@
 """Seeded random loops against `lax.scan`."""
 
-import dataclasses
 import functools
 import random
 
@@ -8,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from checks import PARAMS, assert_matches, loss_through
+from checks import PARAMS, assert_matches, loss_through, with_checkpoints
 from jax import lax
 from test_while_loop import BATCH, bounded_while, growth
 
@@ -79,11 +78,9 @@ def test_random_scans(seed, store):
     assert_matches(make, disk_scan, store, consts, init, xs)
 
 
-@pytest.mark.parametrize("levels", [(1,), (2,), (4, 1), (6, 2), (9, 3, 1)])
-def test_checkpoint_levels(levels, store, monkeypatch):
-    choose = planning.choose_plan
-    with_levels = lambda *args: dataclasses.replace(choose(*args), levels=levels)
-    monkeypatch.setattr(planning, "choose_plan", with_levels)
+@pytest.mark.parametrize("checkpoints, tape_length", [(10, 1), (2, 1), (5, 2), (1, 4), (2, 3)])
+def test_checkpoints_within_segments(checkpoints, tape_length, store, monkeypatch):
+    monkeypatch.setattr(planning, "choose_plan", with_checkpoints(checkpoints, tape_length))
     options = {"store": store, "strategy": "carries", "segment_length": 11}
 
     scan = functools.partial(diskvjp.scan_with_disk_residuals, **options)

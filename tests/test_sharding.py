@@ -6,7 +6,9 @@ import pytest
 from checks import files_under, finish, run_python, start_python
 
 
-@pytest.mark.parametrize("scenario", ["in_shard_map", "in_sharded_jit", "with_faults"])
+@pytest.mark.parametrize(
+    "scenario", ["in_shard_map", "in_sharded_jit", "with_faults", "with_checkpoints_in_segments"]
+)
 def test_four_devices(scenario, tmp_path):
     flags = "--xla_force_host_platform_device_count=4 --xla_backend_optimization_level=0"
     code = f"import sharded, sys; sharded.{scenario}(sys.argv[1]); print('done')"

@@ -3,7 +3,8 @@
 The forward sweep runs the loop a segment at a time and writes one record for each: the carry at
 its start ("carries"), or the residuals of its steps ("residuals"). The backward sweep takes the
 segments last to first. It reads a record, makes the residuals again if it got a carry, and runs
-the backward step over them in reverse.
+the backward step over them in reverse. If the residuals of a whole segment do not fit, `revolve`
+takes it in blocks.
 
 Every inner loop has bounds that are computed at run time. So no step is padding, the last segment
 needs no code of its own, and skipping a segment needs no branch, which would copy the cotangents.
@@ -31,14 +32,17 @@ from .._tracing.trees import (
     Mask,
     Tree,
     fill,
+    get_row,
     keep,
     mask_of,
     nothing_of,
+    set_row,
     stacked_types,
     zeros,
 )
 from .adjoint import Taped
 from .loop import Inputs, Loop, Outputs
+from .revolve import Revolve
 from .steps import take_apart
 
 T = TypeVar("T")
@@ -67,6 +71,13 @@ class _Backward(NamedTuple):
     goes_on: jax.Array
 
 
+class _Room(NamedTuple):
+    """The stacks that recomputing a segment needs, which all segments use in turn."""
+
+    checkpoints: Tree
+    tape: Tree
+
+
 class Sweeps:
     """The sweeps of one taped loop on one set of inputs.
 
@@ -91,7 +102,8 @@ class Sweeps:
         self._shared, self._constant_residuals = hoist(args._replace(xs=parts.fixed.xs))
         self._trips = as_uniform(trips)
         self._writes_carries = plan.strategy == "carries"
-        self._taped_steps = plan.levels[-1] if plan.levels else plan.segment_length
+        blocks = -(-plan.segment_length // plan.tape_length)
+        self._revolve = Revolve(plan.checkpoints, blocks) if plan.checkpoints else None
 
     def forward(self, wanted_ys: Mask) -> tuple[Outputs, jax.Array, jax.Array | None]:
         """Return the loop's outputs, the run's ticket and a while loop's trips."""
@@ -119,27 +131,25 @@ class Sweeps:
             xs = self._slices(self._args.xs, at)
             residuals = self._parts.residuals(self._constant_residuals, xs, stored)
             carry, ys = step(Inputs(residuals, back.carry, self._slices(cotangents.xs, at)))
-            return Outputs(carry, _set(back.ys, self._position(at), ys))
+            return Outputs(carry, set_row(back.ys, self._position(at), ys))
 
-        def undo_segment(both: tuple[_Backward, Tree]) -> tuple[_Backward, Tree]:
-            (token, left, back, _), stacks = both
+        def undo_segment(both: tuple[_Backward, _Room]) -> tuple[_Backward, _Room]:
+            (token, left, back, _), room = both
             token, intact, record = channel.get(token, left - 1, example)
             start = (left - 1) * length
             stop = start + jnp.where(intact, jnp.minimum(length, steps - start), 0)
             if self._writes_carries:
-                back, stacks = self._recompute(undo_step, start, stop, record, back, stacks)
+                back, room = self._recompute(undo_step, start, stop, record, back, room)
             else:
                 back = self._unwind(undo_step, start, stop, record, back)
             left -= intact.astype(np.int32)
-            return _Backward(token, left, back, intact & (left > 0)), stacks
+            return _Backward(token, left, back, intact & (left > 0)), room
 
         def attempt(state: _Backward) -> _Backward:
             """Undo segments until one is lost. The host raises if that happens too often."""
             token = channel.turn(self._find_records(state.token, steps), state.left)
             state = state._replace(token=token, goes_on=state.left > 0)
-            state, _ = while_loop(
-                lambda both: both[0].goes_on, undo_segment, (state, self._stacks())
-            )
+            state, _ = while_loop(lambda both: both[0].goes_on, undo_segment, (state, self._room()))
             token = channel.close(state.token, state.left == 0)
             return state._replace(token=token, goes_on=state.left > 0)
 
@@ -192,41 +202,38 @@ class Sweeps:
         stop: Index,
         carry: Tree,
         back: Outputs,
-        stacks: tuple[Tree, ...],
-    ) -> tuple[Outputs, tuple[Tree, ...]]:
-        """Undo some steps, given the carry at their start. `stacks` has room for each level."""
-        stack, inner_stacks = stacks[0], stacks[1:]
-        taping = self._parts.rerun(with_residuals=True)
-        if not inner_stacks:
-            if self._taped_steps == 1 and self._plan.levels:
-                # With no stack in between, XLA can fuse the step with its backward step.
-                stored = self._step(taping, carry, start).residuals
-                return undo_step(start, stored, back), stacks
-            tape = self._advance(taping, self._start(taping, carry, start, stack), stop).tape
-            return self._unwind(undo_step, start, stop, tape, back), (tape,)
+        room: _Room,
+    ) -> tuple[Outputs, _Room]:
+        """Undo a segment, given the carry at its start, in blocks that each fit the tape."""
+        length = self._plan.tape_length
+        plain, taping = (self._parts.rerun(with_residuals) for with_residuals in (False, True))
 
-        stride = self._plan.levels[-len(inner_stacks)]
-        count = _divide(stop - start, stride)
-        plain = self._parts.rerun(with_residuals=False)
+        def advance(carry: Tree, block: Index, later_block: Index) -> Tree:
+            state = self._start(plain, carry, start + block * length)
+            return self._advance(plain, state, start + later_block * length).carry
 
-        def checkpoint(index: Index, both: tuple[Tree, Tree]) -> tuple[Tree, Tree]:
-            carry, stack = both
-            at = start + (index - 1) * stride
-            if stride == 1:
-                carry = self._step(plain, carry, at).carry
-            else:
-                carry = self._advance(plain, self._start(plain, carry, at), at + stride).carry
-            return carry, _set(stack, index, carry)
+        def undo_block(carry: Tree, block: Index, both: Tree) -> tuple[Outputs, Tree]:
+            back, tape = both
+            at = start + block * length
+            if length == 1 and self._revolve:
+                # With no tape in between, XLA can fuse the step with its backward step.
+                return undo_step(at, self._step(taping, carry, at).residuals, back), tape
+            end = at + jnp.minimum(length, stop - at)
+            tape = self._advance(taping, self._start(taping, carry, at, tape), end).tape
+            return self._unwind(undo_step, at, end, tape, back), tape
 
-        def undo_part(done: Index, both: Tree) -> Tree:
-            index = count - 1 - done
-            at = start + index * stride
-            end = at + jnp.minimum(stride, stop - at)
-            return self._recompute(undo_step, at, end, _get(stack, index), *both)
-
-        _, stack = fori_loop(jnp.int32(1), count, checkpoint, (carry, _set(stack, 0, carry)))
-        back, inner_stacks = fori_loop(jnp.int32(0), count, undo_part, (back, inner_stacks))
-        return back, (stack, *inner_stacks)
+        if not self._revolve:
+            back, tape = undo_block(carry, jnp.int32(0), (back, room.tape))
+            return back, room._replace(tape=tape)
+        (back, tape), checkpoints = self._revolve.visit(
+            _divide(stop - start, length),
+            carry,
+            room.checkpoints,
+            advance,
+            undo_block,
+            (back, room.tape),
+        )
+        return back, _Room(checkpoints, tape)
 
     def _advance(self, step: Staged, state: _Forward, stop: Index) -> _Forward:
         """Run steps up to `stop`, or until a while loop ends, and tape them from row 0."""
@@ -234,8 +241,8 @@ class Sweeps:
 
         def one(state: _Forward) -> _Forward:
             carry, ys, stored = self._step(step, state.carry, state.at, state.alive)
-            ys = _set(state.ys, self._position(state.at), ys)
-            moved = _Forward(state.at + 1, carry, ys, _set(state.tape, state.at - start, stored))
+            ys = set_row(state.ys, self._position(state.at), ys)
+            moved = _Forward(state.at + 1, carry, ys, set_row(state.tape, state.at - start, stored))
             if state.alive is None or state.trips is None:
                 return moved
             trips = state.trips + state.alive.astype(np.int32)
@@ -255,12 +262,12 @@ class Sweeps:
     ) -> Outputs:
         def one(done: Index, back: Outputs) -> Outputs:
             at = stop - 1 - done
-            return undo_step(at, _get(tape, at - start), back)
+            return undo_step(at, get_row(tape, at - start), back)
 
         return self._repeat(stop - start, one, back)
 
     def _repeat(self, count: Index, body: Callable[[Index, T], T], state: T) -> T:
-        unroll = min(self._loop.unroll or _MOST_STEPS, self._taped_steps)
+        unroll = min(self._loop.unroll or _MOST_STEPS, self._plan.tape_length)
         done = jnp.int32(0)
         if unroll > 1:
 
@@ -276,17 +283,15 @@ class Sweeps:
     def _start(self, step: Staged, carry: Tree, at: Index | int = 0, tape: Tree = None) -> _Forward:
         types = step.out_types
         if tape is None:
-            tape = zeros(stacked_types(types.residuals, self._taped_steps))
+            tape = zeros(stacked_types(types.residuals, self._plan.tape_length))
         return _Forward(jnp.int32(at), carry, zeros(self._loop.stack(types.ys)), tape)
 
-    def _stacks(self) -> tuple[Tree, ...]:
-        """Return room for each level's checkpoints and for the tape, to be used over and over."""
+    def _room(self) -> _Room:
         if not self._writes_carries:
-            return ()
-        spans = (self._plan.segment_length, *self._plan.levels)
-        counts = [-(-span // stride) for span, stride in zip(spans, self._plan.levels)]
-        checkpoints = [stacked_types(self._parts.carry_types, count) for count in counts]
-        return zeros((*checkpoints, stacked_types(self._parts.stored_types, self._taped_steps)))
+            return _Room(None, None)
+        checkpoints = self._revolve and self._revolve.empty_stack(self._parts.carry_types)
+        tape = zeros(stacked_types(self._parts.stored_types, self._plan.tape_length))
+        return _Room(checkpoints, tape)
 
     def _example_record(self) -> Tree:
         """Return a record for XLA to infer shardings from. Its values are never computed."""
@@ -299,7 +304,7 @@ class Sweeps:
         return step(Inputs(self._shared, carry, self._slices(self._args.xs, at, alive)))
 
     def _slices(self, stacked: Tree, at: Index, alive: jax.Array | None = None) -> Tree:
-        slices = _get(stacked, self._position(at))
+        slices = get_row(stacked, self._position(at))
         if not self._loop.masked:
             return slices
         alive = at < self._trips if alive is None else alive
@@ -319,17 +324,3 @@ def _goes_on(state: _Forward, stop: Index) -> jax.Array:
 
 def _divide(total: Index, part: int) -> Index:
     return (total - 1) // part + 1
-
-
-def _get(stacks: Tree, index: Index) -> Tree:
-    get = lambda stack: lax.dynamic_index_in_dim(
-        stack, index, 0, False, allow_negative_indices=False
-    )
-    return jax.tree.map(get, stacks)
-
-
-def _set(stacks: Tree, index: Index | int, rows: Tree) -> Tree:
-    def set_row(stack: jax.Array, row: jax.Array) -> jax.Array:
-        return lax.dynamic_update_index_in_dim(stack, row, index, 0, allow_negative_indices=False)
-
-    return jax.tree.map(set_row, stacks, rows)

@@ -100,3 +100,19 @@ def or_zeros(tree: Tree, types: Tree) -> Tree:
 
 def size_bytes(types: Tree) -> int:
     return sum(aval.size * aval.dtype.itemsize for aval in jax.tree.leaves(types))
+
+
+def get_row(stacks: Tree, index: jax.Array) -> Tree:
+    def get(stack: jax.Array) -> jax.Array:
+        return jax.lax.dynamic_index_in_dim(stack, index, 0, False, allow_negative_indices=False)
+
+    return jax.tree.map(get, stacks)
+
+
+def set_row(stacks: Tree, index: jax.Array, rows: Tree) -> Tree:
+    def put(stack: jax.Array, row: jax.Array) -> jax.Array:
+        return jax.lax.dynamic_update_index_in_dim(
+            stack, row, index, 0, allow_negative_indices=False
+        )
+
+    return jax.tree.map(put, stacks, rows)
