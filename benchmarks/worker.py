@@ -7,10 +7,12 @@ for each further line, so that the parent can interleave several workers.
 import dataclasses
 import functools
 import json
+import logging
 import resource
 import sys
 import tempfile
 import time
+from logging.handlers import BufferingHandler
 from typing import Any
 
 import jax
@@ -22,20 +24,23 @@ from . import peers, stores  # noqa: F401 (it registers two backends)
 from .workloads import WORKLOADS, Workload
 
 
-def compile_gradient(workload: Workload, rollout: peers.Rollout) -> Any:
-    gradient = jax.jit(jax.grad(functools.partial(workload.loss, rollout)))
-    return gradient.lower(workload.params).compile()
+def lower_gradient(workload: Workload, rollout: peers.Rollout) -> Any:
+    return jax.jit(jax.grad(functools.partial(workload.loss, rollout))).lower(workload.params)
 
 
 def temporary_bytes(workload: Workload, rollout: peers.Rollout) -> int:
-    return compile_gradient(workload, rollout).memory_analysis().temp_size_in_bytes
+    return lower_gradient(workload, rollout).compile().memory_analysis().temp_size_in_bytes
 
 
 def plan_for(workload: Workload, **options: Any) -> diskvjp.Plan:
-    step = functools.partial(workload.step, workload.params)
-    return diskvjp.plan(
-        step, jax.eval_shape(workload.start, workload.params), workload.xs, **options
-    )
+    """Return the plan that the loop logs. Unlike `diskvjp.plan`, it knows what is constant."""
+    logger, handler = logging.getLogger("diskvjp"), BufferingHandler(capacity=100)
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    lower_gradient(workload, ours("diskvjp", options))
+    logger.removeHandler(handler)
+    logged = (arg for record in handler.buffer for arg in record.args)
+    return next(arg for arg in logged if isinstance(arg, diskvjp.Plan))
 
 
 def nested_within_budget(workload: Workload, extra_levels: int) -> tuple[peers.Rollout, str]:
@@ -101,7 +106,7 @@ def serve(task: dict[str, Any], folder: str) -> None:
 
     jax.clear_caches()
     start = time.perf_counter()
-    compiled = compile_gradient(workload, rollout)
+    compiled = lower_gradient(workload, rollout).compile()
     facts = {"compile_seconds": time.perf_counter() - start, "setting": setting}
     facts["temporary_bytes"] = compiled.memory_analysis().temp_size_in_bytes
     if task["method"] == "diskvjp":
