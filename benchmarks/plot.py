@@ -30,8 +30,11 @@ def plot(results: dict[str, dict[str, Row]], path: Path) -> bool:
                 point = row["temporary_bytes"] / MIB, row["seconds"]
                 handles[method] = axes.scatter(*point, size, colour, marker=marker, zorder=2)
         axes.set(title=title, xscale="log", xlabel="XLA's temporary memory, MiB")
+        axes.xaxis.set_major_formatter("{x:,g}")
+        axes.xaxis.set_minor_formatter("")
         axes.set_ylim(0, 1.08 * axes.get_ylim()[1])
-        axes.margins(x=0.12)
+        least, most = axes.get_xlim()
+        axes.set_xlim(min(least / 1.5, most / 30), max(most * 1.5, least * 30))
         axes.grid(alpha=0.3)
     figure.axes[0].set_ylabel("time of one gradient, s")
     figure.legend(handles.values(), handles, loc="outside lower center", ncols=5, frameon=False)

@@ -113,7 +113,7 @@ def serve(task: dict[str, Any], folder: str) -> None:
         plan = plan_for(workload, **options)
         setting = f"{plan.strategy} {plan.segment_length}"
         if plan.checkpoints:
-            setting += f", {plan.checkpoints} checkpoints, tape {plan.tape_length}"
+            setting += f", checkpoints {plan.checkpoints}, tape {plan.tape_length}"
         facts |= {"setting": setting, "plan": dataclasses.asdict(plan)}
     print(json.dumps(facts), flush=True)
 

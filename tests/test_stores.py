@@ -182,6 +182,27 @@ def test_reads_are_prefetched_in_reverse(use, tmp_path):
         assert_used(store)
 
 
+def test_a_large_first_read_has_the_store_to_itself_and_later_ones_overlap(tmp_path):
+    asked, earliest_asked = [], threading.Event()
+
+    def hook(method, index):
+        if method == "read":
+            time.sleep(0.1 * (index == 3))
+            asked.append(index)
+            if index == 0:
+                earliest_asked.set()
+            if index == 1 and not earliest_asked.wait(20):
+                raise OSError("nothing was read ahead")
+
+    loss = lambda scan, u: scan(lambda u, _: (jnp.sin(u), None), u, length=12)[0].sum()
+    start = jnp.linspace(0, 1, 2**18)
+    with hooked_store(tmp_path, hook) as store:
+        gradient = jax.grad(loss, 1)(functools.partial(scan, store=store), start)
+        assert_close(gradient, jax.grad(loss, 1)(lax.scan, start))
+        assert_used(store)
+    assert asked[0] == 3
+
+
 def test_progress_shows_both_sweeps(store, capfd):
     gradient = jax.grad(loss_through(functools.partial(scan, store=store, progress=True)))
     assert_close(gradient(PARAMS), plain_gradient())
