@@ -37,7 +37,7 @@ def on_batch(f):
 
 
 def hvp(f):
-    return lambda p: jax.jvp(grad(f), (p,), (V,))
+    return lambda p: jax.jvp(grad(f), (p,), (jnp.asarray(V),))
 
 
 def transposed_linearization(f):
@@ -204,17 +204,26 @@ UNTRUE_DERIVATIVES = {
 }
 
 
+def python_loop(step, carry, xs):
+    """In second derivatives, JAX 0.10's `lax.scan` forgets the `custom_jvp` rules in its body."""
+    ys = []
+    for x in xs:
+        carry, y = step(carry, x)
+        ys.append(y)
+    return carry, jnp.stack(ys)
+
+
 @pytest.mark.parametrize("body", UNTRUE_DERIVATIVES)
 def test_forward_over_reverse_with_custom_rules(body, disk_scan, store):
     make = lambda scan: jax.jit(hvp(model(scan, UNTRUE_DERIVATIVES[body])))
-    assert_matches(make, disk_scan, store, PARAMS)
+    assert_matches(make, disk_scan, store, PARAMS, plain=python_loop)
 
 
 @pytest.mark.parametrize("body", ["scaled", "surrogate"])
 def test_reverse_over_reverse_assumes_no_symmetry(body, disk_scan, store):
     make = lambda scan: jax.jit(jax.jacrev(grad(model(scan, UNTRUE_DERIVATIVES[body]))))
-    assert_matches(make, disk_scan, store, PARAMS)
-    hessian = make(lax.scan)(PARAMS)
+    assert_matches(make, disk_scan, store, PARAMS, plain=python_loop)
+    hessian = make(python_loop)(PARAMS)
     assert not np.allclose(hessian, hessian.T, rtol=0.01)
 
 

@@ -6,8 +6,10 @@ lowers to `io_callback`'s own custom call, but skips the copy of each argument i
 which takes 15 times as long as the rest of a small call, and can deadlock a busy thread pool.
 """
 
+import atexit
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -60,12 +62,22 @@ def _await_computations() -> None:
             array.block_until_ready()
 
 
+def _end_quietly() -> None:
+    """Exit has closed the stores, which ends any sweep with an error.
+
+    After Ctrl-C or another uncaught exception, that error would bury the one that matters.
+    """
+    if hasattr(sys, "last_value"):
+        compat.forget_failed_callbacks()
+
+
 def _run_eagerly(*args: Any, **params: Any) -> Any:
     with jax.disable_jit(False):
         return jax.jit(functools.partial(_callback_p.bind, **params))(*args)
 
 
 before_close.append(_await_computations)
+atexit.register(_end_quietly)
 
 _callback_p = Primitive("diskvjp_callback")
 _callback_p.multiple_results = True

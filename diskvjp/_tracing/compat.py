@@ -145,6 +145,15 @@ def emit_callback(
     return results
 
 
+def forget_failed_callbacks() -> None:
+    """Wait for the computations that have callbacks, and keep JAX from raising their errors."""
+    try:
+        jax.effects_barrier()
+    except jax.errors.JaxRuntimeError:
+        # JAX 0.10 raises the error at every barrier, until a later callback takes its place.
+        jax.jit(lambda: jax.debug.callback(lambda: None))()
+
+
 def emit_sharding_barrier(operand: Any) -> Any:
     """Lower to an identity through which the partitioner propagates no sharding."""
     from jax.extend.mlir.dialects import sdy
