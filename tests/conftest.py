@@ -6,6 +6,7 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 # Compiling is most of the suite's time, and these programs are too small to gain from optimising.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
+import jax
 import pytest
 
 import diskvjp
@@ -22,6 +23,13 @@ def private_defaults(tmp_path, monkeypatch):
     for name in ("DISKVJP_STORE", "DISKVJP_MAX_BYTES", "SCRATCH"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("SLURM_TMPDIR", str(tmp_path))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def forget_compiled_programs():
+    """JAX would keep them all: gigabytes by the end of the suite."""
+    yield
+    jax.clear_caches()
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Runs the scenarios of `sharded.py` on four virtual devices, and on two real processes."""
 
+import os
 import socket
 
 import pytest
@@ -10,7 +11,7 @@ from checks import files_under, finish, run_python, start_python
     "scenario", ["in_shard_map", "in_sharded_jit", "with_faults", "with_checkpoints_in_segments"]
 )
 def test_four_devices(scenario, tmp_path):
-    flags = "--xla_force_host_platform_device_count=4 --xla_backend_optimization_level=0"
+    flags = os.environ["XLA_FLAGS"] + " --xla_force_host_platform_device_count=4"
     code = f"import sharded, sys; sharded.{scenario}(sys.argv[1]); print('done')"
     out, _ = run_python(code, tmp_path, env={"XLA_FLAGS": flags, "JAX_PLATFORMS": "cpu"})
     assert out == "done\n"
