@@ -29,6 +29,21 @@ PAUSE_BETWEEN_PASSES = """
 """
 
 
+def test_a_gradient_from_the_compilation_cache_uses_this_process_and_its_store(tmp_path):
+    code = """
+        gradient = jax.jit(jax.grad(loss_through(scan)))(PARAMS)
+        assert_close(gradient, plain_gradient())
+        assert_used(store)
+    """
+    env = {
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "compiled"),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    for folder in ("first", "second"):
+        run_python(PRELUDE + code, tmp_path / folder, env=env)
+    assert files_under(tmp_path / "compiled")
+
+
 def test_processes_share_a_folder_and_a_killed_one_is_cleaned_up(tmp_path):
     mine = tmp_path / "notes.txt"
     mine.write_text("mine")

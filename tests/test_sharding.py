@@ -24,8 +24,10 @@ def test_two_processes(folders, tmp_path):
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     code = "import sharded, sys; sharded.distributed(*sys.argv[1:]); print('done')"
+    # In JAX 0.12.1, CPU collectives hang if only one process loads its program from the cache.
+    env = {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_COMPILATION_CACHE": "false"}
     processes = [
-        start_python(code, tmp_path / folder, port, index, env={"JAX_PLATFORMS": "cpu"})
+        start_python(code, tmp_path / folder, port, index, env=env)
         for index, folder in enumerate(folders)
     ]
     try:
