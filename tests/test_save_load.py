@@ -1,5 +1,6 @@
 """`save` and `load`, by themselves and in a user's own `custom_vjp`."""
 
+import concurrent.futures
 import functools
 
 import jax
@@ -244,3 +245,17 @@ def test_consumed_records_make_way_and_live_ones_count_against_a_loop(tmp_path):
         )
         with pytest.raises(Exception, match="beside what save has stored"):
             jax.grad(loss_through(scan))(PARAMS).block_until_ready()
+
+
+@pytest.mark.filterwarnings("error:Explicitly requested dtype")
+@pytest.mark.parametrize("compression", [None, "int16"])
+def test_scoped_x64_with_a_save_on_another_thread(compression, store):
+    with jax.enable_x64(True):
+        x = jnp.linspace(0, 1 / 3, 2000)
+        saving = jax.jit(functools.partial(save, store=store, compression=compression))
+        compiled = saving.lower(x).compile()
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        handle = pool.submit(lambda: jax.block_until_ready(compiled(x))).result()
+    with jax.enable_x64(True):
+        assert_close(load(handle), x, 1e-4 if compression else 0)
+    assert_used(store)

@@ -37,7 +37,7 @@ class Parcel:
     @functools.cached_property
     def wire(self) -> Wire:
         shares = [self.shards.share(aval, self.first_axis) for aval in jax.tree.leaves(self.types)]
-        return Wire(tuple(shares), tuple(self.outer_ndims), self.compression)
+        return Wire(shares, self.outer_ndims, self.compression)
 
     @property
     def layout(self) -> Layout:

@@ -1,6 +1,5 @@
 """The form in which a record's arrays cross to the host: plain dtypes, perhaps compressed."""
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -25,32 +24,34 @@ def check_compression(compression: str | None) -> None:
         )
 
 
-@dataclasses.dataclass(frozen=True)
 class Wire:
     """Converts one device's leaves of a record to arrays that a callback carries, and back.
 
-    Attributes:
+    All types are worked out at once, while tracing. A callback's thread does not share a scoped
+    `jax.enable_x64`, so JAX would narrow them there, as it does a callback's results.
+
+    Args:
         types: The shape and dtype of each leaf.
         outer_ndims: How many leading axes of each leaf count steps or lanes.
         compression: The codec's name, if any.
     """
 
-    types: tuple[Any, ...]
-    outer_ndims: tuple[int, ...]
-    compression: str | None
-
-    @functools.cached_property
-    def layout(self) -> Layout:
+    def __init__(
+        self, types: Sequence[Any], outer_ndims: Sequence[int], compression: str | None
+    ) -> None:
+        self.types, self._outer_ndims, self._compression = types, outer_ndims, compression
+        self._narrow = not compat.x64_is_global()
+        self._parts = [
+            jax.eval_shape(functools.partial(self._split, outer_ndim=outer_ndim), aval)
+            for aval, outer_ndim in zip(types, outer_ndims, strict=True)
+        ]
         leaves = [Leaf(part.shape, np.dtype(part.dtype)) for parts in self._parts for part in parts]
-        return Layout(tuple(leaves), self.compression if self.compression in LOSSLESS else None)
-
-    @functools.cached_property
-    def crossing_types(self) -> list[Any]:
-        return [jax.ShapeDtypeStruct(*leaf) for leaf in map(self._crossing, self.layout.leaves)]
+        self.layout = Layout(tuple(leaves), compression if compression in LOSSLESS else None)
+        self.crossing_types = [jax.ShapeDtypeStruct(*self._crossing(leaf)) for leaf in leaves]
 
     def encode(self, leaves: Sequence[Any]) -> list[jax.Array]:
         """On the device, before a call to the host."""
-        parts = map(self._split, as_uniform(list(leaves)), self.outer_ndims)
+        parts = map(self._split, as_uniform(list(leaves)), self._outer_ndims)
         return [part for some in parts for part in some]
 
     def to_device(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -67,20 +68,8 @@ class Wire:
         parts = iter(map(_widen, arrays, self.layout.leaves))
         return [
             self._join([next(parts) for _ in some], aval, outer_ndim)
-            for some, aval, outer_ndim in zip(self._parts, self.types, self.outer_ndims)
+            for some, aval, outer_ndim in zip(self._parts, self.types, self._outer_ndims)
         ]
-
-    @functools.cached_property
-    def _parts(self) -> list[list[Any]]:
-        return [
-            jax.eval_shape(functools.partial(self._split, outer_ndim=outer_ndim), aval)
-            for aval, outer_ndim in zip(self.types, self.outer_ndims, strict=True)
-        ]
-
-    @functools.cached_property
-    def _narrow(self) -> bool:
-        # Under a scoped `jax.enable_x64`, a callback's thread would round results to 32 bits.
-        return not compat.x64_is_global()
 
     def _crossing(self, leaf: Leaf) -> Leaf:
         wide = leaf.dtype.itemsize > (8 if leaf.dtype.kind == "c" else 4)
@@ -93,9 +82,9 @@ class Wire:
             return []
         if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
             return [jax.random.key_data(leaf)]
-        if lossy.applies(leaf, self.compression, outer_ndim):
+        if lossy.applies(leaf, self._compression, outer_ndim):
             reals = [leaf.real, leaf.imag] if jnp.iscomplexobj(leaf) else [leaf]
-            codec = str(self.compression)
+            codec = str(self._compression)
             return [part for real in reals for part in lossy.shrink(real, codec, outer_ndim)]
         return [leaf]
 
@@ -104,7 +93,7 @@ class Wire:
             return np.zeros(aval.shape, aval.dtype)
         if jnp.issubdtype(aval.dtype, jax.dtypes.prng_key):
             return jax.random.wrap_key_data(parts[0], dtype=aval.dtype)
-        if not lossy.applies(aval, self.compression, outer_ndim):
+        if not lossy.applies(aval, self._compression, outer_ndim):
             return parts[0]
         if not jnp.issubdtype(aval.dtype, jnp.complexfloating):
             return lossy.restore(parts, aval, outer_ndim)
