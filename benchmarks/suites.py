@@ -111,11 +111,9 @@ def tiny(bench: Bench) -> None:
 
 
 def wave3d(bench: Bench) -> None:
-    rows = bench.race(
-        "3-D wave",
-        "wave3d",
-        {"diskvjp": OURS, **IN_MEMORY, "np.save each step": {"method": "np.save"}},
-    )
+    tasks = {"diskvjp": OURS, **IN_MEMORY, "np.save each step": {"method": "np.save"}}
+    tasks |= by_hand("carries", 4, 12) | by_hand("residuals", 4)
+    rows = bench.race("3-D wave", "wave3d", tasks)
     for others in ("nested", "Equinox", "np.save"):
         compare(rows, others, 1)
     check_plan(rows, 12 * 64)
