@@ -6,11 +6,26 @@ from typing import Any
 import jax
 
 from .._tracing import compat
+from .._tracing.cost import count_work
 from .._tracing.jaxprs import forwarded_inputs
 from .._tracing.staged import Staged, memoized, stage
-from .._tracing.trees import Mask, Tree, drop, fill, keep, mask_from, mask_of, nothing_of
+from .._tracing.trees import (
+    Mask,
+    Tree,
+    drop,
+    fill,
+    keep,
+    mask_from,
+    mask_of,
+    nothing_of,
+    size_bytes,
+)
 from .adjoint import Taped
 from .loop import Inputs, Loop
+
+# Pairs take longer to compile, which pays only where copies are much of a step's time.
+_PAIRS_LEAST_MOVED_BYTES = 2**16
+_PAIRS_MOST_EQUATIONS = 100
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -38,6 +53,22 @@ class Parts:
     @property
     def stored_types(self) -> Tree:
         return self.step.out_types.residuals
+
+    @property
+    def runs_in_pairs(self) -> bool:
+        """Whether to take two steps in each trip of a loop.
+
+        A step that moves one leaf of the carry to another, as a leapfrog does, makes XLA copy
+        buffers after each trip. With two steps, the buffers swap roles and swap back.
+        """
+        carry = jax.tree.leaves(self.step.out_types.carry)
+        origins = forwarded_inputs(self.step.jaxpr)[: len(carry)]
+        moved = [aval for aval, origin in zip(carry, origins, strict=True) if origin is not None]
+        return (
+            compat.barriers_stop_fusion()
+            and size_bytes(moved) >= _PAIRS_LEAST_MOVED_BYTES
+            and count_work(self.step.jaxpr).equations <= _PAIRS_MOST_EQUATIONS
+        )
 
     def rerun(self, with_residuals: bool) -> Staged:
         """Return as little of the step as running it again takes."""

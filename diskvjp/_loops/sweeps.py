@@ -171,7 +171,7 @@ class Sweeps:
         return unless(self._channel.locate(token), find_replay)
 
     def _record(
-        self, step: Staged, token: Token, state: _Forward, stop: Index
+        self, step: Staged, token: Token, state: _Forward, stop: Index, rare: bool = False
     ) -> tuple[Token, _Forward]:
         length = self._plan.segment_length
 
@@ -181,7 +181,7 @@ class Sweeps:
             if self._writes_carries:
                 carry = keep(state.carry, self._parts.needed)
                 token = self._channel.put(token, index, jnp.int32(1), carry)
-            state = self._advance(step, state, start + jnp.minimum(length, stop - start))
+            state = self._advance(step, state, start + jnp.minimum(length, stop - start), rare)
             if not self._writes_carries:
                 token = self._channel.put(token, index, state.at - start, state.tape)
             return token, state
@@ -193,7 +193,7 @@ class Sweeps:
         token = self._channel.restart(token, rows)
         step = self._parts.rerun(with_residuals=not self._writes_carries)
         state = self._start(step, keep(self._args.carry, self._parts.needed))
-        return self._record(step, token, state, steps)[0]
+        return self._record(step, token, state, steps, rare=True)[0]
 
     def _recompute(
         self,
@@ -235,7 +235,7 @@ class Sweeps:
         )
         return back, _Room(checkpoints, tape)
 
-    def _advance(self, step: Staged, state: _Forward, stop: Index) -> _Forward:
+    def _advance(self, step: Staged, state: _Forward, stop: Index, rare: bool = False) -> _Forward:
         """Run steps up to `stop`, or until a while loop ends, and tape them from row 0."""
         start = state.at
 
@@ -250,7 +250,7 @@ class Sweeps:
 
         if state.alive is not None:
             return while_loop(lambda state: _goes_on(state, stop), one, state)
-        return self._repeat(stop - start, lambda _, state: one(state), state)
+        return self._repeat(stop - start, lambda _, state: one(state), state, rare)
 
     def _unwind(
         self,
@@ -266,13 +266,20 @@ class Sweeps:
 
         return self._repeat(stop - start, one, back)
 
-    def _repeat(self, count: Index, body: Callable[[Index, T], T], state: T) -> T:
-        unroll = min(self._loop.unroll or _MOST_STEPS, self._plan.tape_length)
+    def _repeat(
+        self, count: Index, body: Callable[[Index, T], T], state: T, rare: bool = False
+    ) -> T:
+        """Run `body` `count` times. A `rare` loop is not worth the time to compile it in pairs."""
+        in_pairs = not rare and self._loop.unroll == 1 and self._parts.runs_in_pairs
+        unroll = min(2 if in_pairs else self._loop.unroll or _MOST_STEPS, self._plan.tape_length)
         done = jnp.int32(0)
         if unroll > 1:
 
             def several(trip: Index, state: T) -> T:
                 for offset in range(unroll):
+                    if in_pairs and offset:
+                        # Fused into the second step's stencil, the first would be run many times.
+                        state = jax.tree.map(lax.optimization_barrier, state)
                     state = body(trip * unroll + offset, state)
                 return state
 
@@ -297,7 +304,7 @@ class Sweeps:
         """Return a record for XLA to infer shardings from. Its values are never computed."""
         carry = keep(self._args.carry, self._parts.needed)
         taping = self._parts.rerun(with_residuals=True)
-        state = self._advance(taping, self._start(taping, carry), jnp.int32(1))
+        state = self._advance(taping, self._start(taping, carry), jnp.int32(1), rare=True)
         return state.carry if self._writes_carries else state.tape
 
     def _step(self, step: Staged, carry: Tree, at: Index, alive: jax.Array | None = None) -> Taped:

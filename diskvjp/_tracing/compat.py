@@ -18,6 +18,11 @@ def scan_arity(eqn: JaxprEqn) -> tuple[int, int]:
     return len(consts), len(carry)
 
 
+def barriers_stop_fusion() -> bool:
+    """Return whether XLA is known to fuse nothing across an `optimization_barrier`."""
+    return jax.default_backend() == "cpu" and jax.__version_info__ >= (0, 12, 1)
+
+
 def open_jaxpr(value: Any) -> Jaxpr | None:
     """Return the jaxpr that `value` is or wraps. Newer JAX has one class for both."""
     if isinstance(value, ClosedJaxpr):

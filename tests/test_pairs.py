@@ -1,0 +1,78 @@
+"""A cheap step that shifts a large carry runs two at a time, and gives the same gradients."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from checks import assert_matches, with_checkpoints
+
+import diskvjp
+from diskvjp._loops import planning
+from diskvjp._tracing import compat
+
+LARGE = np.linspace(0.1, 0.4, 2**14, dtype=np.float32)
+
+
+@pytest.fixture(autouse=True)
+def on_every_version(monkeypatch):
+    monkeypatch.setattr(compat, "barriers_stop_fusion", lambda: True)
+
+
+def leapfrog(scan, model, length=13):
+    def step(carry, x):
+        before, now, key = carry
+        key, draw = jax.random.split(key)
+        force = model * jnp.sin(jnp.roll(now, 1) - now) + x * jax.random.uniform(draw)
+        return (now, 2 * now - before + force, key), now[:4]
+
+    init = model, jnp.cos(99 * model), jax.random.key(0)
+    (_, now, _), ys = scan(step, init, jnp.linspace(0, 1, length) * model[0])
+    return (now**2).mean() + jnp.sin(ys).sum()
+
+
+def gradient(scan):
+    return jax.jit(jax.grad(functools.partial(leapfrog, scan)))
+
+
+def in_pairs(function, model):
+    return "optimization_barrier" in function.lower(model).as_text()
+
+
+@pytest.mark.parametrize("segment_length, reverse", [(4, False), (5, True)])
+def test_even_and_odd_segments(segment_length, reverse, options, store):
+    options |= {"segment_length": segment_length}
+    scan = functools.partial(diskvjp.scan_with_disk_residuals, **options)
+    make = lambda scan: gradient(functools.partial(scan, reverse=reverse))
+    assert in_pairs(make(scan), LARGE)
+    assert_matches(make, scan, store, LARGE)
+
+
+def test_checkpoints_within_segments(store, monkeypatch):
+    monkeypatch.setattr(planning, "choose_plan", with_checkpoints(2, 3))
+    options = {"store": store, "strategy": "carries", "segment_length": 11}
+    scan = functools.partial(diskvjp.scan_with_disk_residuals, **options)
+    assert in_pairs(gradient(scan), LARGE)
+    assert_matches(gradient, scan, store, LARGE)
+
+
+def test_a_replay_serves_a_sweep_in_pairs(disk_scan, store):
+    def make(scan):
+        def twice(model):
+            _, pullback = jax.vjp(functools.partial(leapfrog, scan), model)
+            return jax.block_until_ready(pullback(1.0)), pullback(2.0)
+
+        return twice
+
+    assert_matches(make, disk_scan, store, LARGE, replays=1)
+
+
+def test_other_loops_take_single_steps(disk_scan):
+    def in_place(model):
+        step = lambda u, _: (u + model * jnp.sin(u), None)
+        return disk_scan(step, model, length=13)[0].sum()
+
+    assert not in_pairs(jax.jit(jax.grad(in_place)), LARGE)
+    assert not in_pairs(gradient(disk_scan), LARGE[:100])
+    assert not in_pairs(gradient(functools.partial(disk_scan, unroll=3)), LARGE)
