@@ -10,6 +10,7 @@ import sys
 from typing import Any
 
 MIB = 2**20
+COMPILATIONS = 5
 Row = dict[str, Any]
 
 
@@ -31,7 +32,13 @@ def race(tasks: dict[str, Row], folder: str, rounds: int) -> dict[str, Row]:
         for _ in range(rounds):
             for name, worker in workers.items():
                 rows[name]["runs"].append(_ask(worker, "run"))
-    for row in rows.values():
+        # Last, so that it adds nothing to the peak RSS of a run.
+        compiles = [
+            {name: _ask(worker, "compile")["seconds"] for name, worker in workers.items()}
+            for _ in range(COMPILATIONS)
+        ]
+    for name, row in rows.items():
+        row["compile_seconds"] = statistics.median(times[name] for times in compiles)
         runs = row.pop("runs")
         row |= {key: statistics.median(run[key] for run in runs) for key in runs[0]}
         row["all_seconds"] = [run["seconds"] for run in runs]

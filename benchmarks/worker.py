@@ -1,7 +1,7 @@
 """One method on one workload, in a process of its own.
 
-It reads its task as one line of JSON, compiles, and answers with a line. It then runs one gradient
-for each further line, so that the parent can interleave several workers.
+It reads its task as one line of JSON, compiles, and answers with a line. For each further line it
+times one gradient or one compilation, so that the parent can interleave several workers.
 """
 
 import dataclasses
@@ -30,6 +30,13 @@ def lower_gradient(workload: Workload, rollout: peers.Rollout) -> Any:
 
 def temporary_bytes(workload: Workload, rollout: peers.Rollout) -> int:
     return lower_gradient(workload, rollout).compile().memory_analysis().temp_size_in_bytes
+
+
+def compile_seconds(workload: Workload, rollout: peers.Rollout) -> float:
+    jax.clear_caches()
+    start = time.perf_counter()
+    lower_gradient(workload, rollout).compile()
+    return time.perf_counter() - start
 
 
 def plan_for(workload: Workload, **options: Any) -> diskvjp.Plan:
@@ -105,9 +112,8 @@ def serve(task: dict[str, Any], folder: str) -> None:
     )
 
     jax.clear_caches()
-    start = time.perf_counter()
     compiled = lower_gradient(workload, rollout).compile()
-    facts = {"compile_seconds": time.perf_counter() - start, "setting": setting}
+    facts: dict[str, Any] = {"setting": setting}
     facts["temporary_bytes"] = compiled.memory_analysis().temp_size_in_bytes
     if task["method"] == "diskvjp":
         plan = plan_for(workload, **options)
@@ -117,7 +123,10 @@ def serve(task: dict[str, Any], folder: str) -> None:
         facts |= {"setting": setting, "plan": dataclasses.asdict(plan)}
     print(json.dumps(facts), flush=True)
 
-    for _ in sys.stdin:
+    for request in map(json.loads, sys.stdin):
+        if request == "compile":
+            print(json.dumps({"seconds": compile_seconds(workload, rollout)}), flush=True)
+            continue
         before, start = store.stats(), time.perf_counter()
         gradient = jax.block_until_ready(compiled(workload.params))
         seconds = time.perf_counter() - start
