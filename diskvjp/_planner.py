@@ -56,6 +56,7 @@ class Problem:
         operations: One step's work, in elementwise operations.
         equations: How many operations on arrays one step has.
         lossy: Records are converted on the device, which takes a second buffer.
+        in_pairs: Steps run two at a time if the tape allows, which spares copies of the carry.
     """
 
     length: int | None
@@ -68,6 +69,7 @@ class Problem:
     operations: float
     equations: float
     lossy: bool = False
+    in_pairs: bool = False
     on_cpu: bool = True
     bytes_per_second: float = 500e6
     latency_seconds: float = 0.0005
@@ -280,7 +282,8 @@ def _seconds(problem: Problem, option: _Option) -> float:
     segments = _divide(steps, option.segment_length)
     step = problem.operations / machine.operations_per_second
     step += (1 + problem.equations) * machine.seconds_per_equation
-    if problem.carry_bytes > _CPU_CACHE_BYTES:  # Then the step waits for memory.
+    copies = not (problem.in_pairs and option.tape_length > 1)
+    if copies and problem.carry_bytes > _CPU_CACHE_BYTES:  # Then the step waits for memory.
         step += problem.carry_bytes / machine.stack_bytes_per_second
 
     stacked: float = problem.residual_bytes * steps

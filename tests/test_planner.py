@@ -34,6 +34,13 @@ def test_a_store_that_lags_gets_long_segments_with_checkpoints_inside(changes):
     assert plan.checkpoints and plan.segment_length > 4 * choose().segment_length
 
 
+def test_a_large_leapfrog_gets_a_tape_that_holds_a_pair():
+    sizes = 64 * MIB, 32 * MIB
+    problem = Problem(64, *sizes, *sizes, 320 * MIB, 0, 8e7, 14, cache_bytes=2**32)
+    choose = lambda problem: choose_plan(problem, "auto", None, 768 * MIB).tape_length
+    assert choose(problem) == 1 < choose(dataclasses.replace(problem, in_pairs=True))
+
+
 def test_a_plan_keeps_to_max_bytes_if_it_can():
     assert choose(max_bytes=20 * MIB).bytes_written <= 20 * MIB
 

@@ -48,6 +48,7 @@ def plan_of(loop: Loop) -> Plan:
         operations=work.operations / devices,
         equations=work.equations,
         lossy=options.compression in LOSSY,
+        in_pairs=loop.unroll == 1 and parts.runs_in_pairs,
         on_cpu=jax.default_backend() == "cpu",
         bytes_per_second=traffic.backend.bytes_per_second,
         latency_seconds=traffic.backend.latency_seconds,
