@@ -61,7 +61,7 @@ def test_spellings_of_one_place(clean, spellings, tmp_path):
         ("s3:\\bucket", "lost a slash"),
         (Path("zarr+s3://bucket/x"), "lost a slash"),
         (Path("memory://"), "lost a slash"),
-        ("/work/s3:/bucket", "lost a slash"),
+        ("/data/s3:/bucket", "lost a slash"),
         ("zarr://s3://bucket", "lost a slash"),
         ("s4://bucket", "'s4', is unknown"),
         ("zarr+s4://bucket", "'s4', is unknown"),
