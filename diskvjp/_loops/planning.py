@@ -15,7 +15,7 @@ from .._tracing.staged import memoized
 from .._tracing.traits import Traits
 from .._tracing.trees import Tree, size_bytes, stacked_types
 from .loop import Loop
-from .steps import take_apart
+from .steps import runs_in_pairs, take_apart
 
 _logger = logging.getLogger("diskvjp")
 
@@ -48,7 +48,7 @@ def plan_of(loop: Loop) -> Plan:
         operations=work.operations / devices,
         equations=work.equations,
         lossy=options.compression in LOSSY,
-        in_pairs=loop.unroll == 1 and parts.runs_in_pairs,
+        in_pairs=runs_in_pairs(loop),
         on_cpu=jax.default_backend() == "cpu",
         bytes_per_second=traffic.backend.bytes_per_second,
         latency_seconds=traffic.backend.latency_seconds,

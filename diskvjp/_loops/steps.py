@@ -54,22 +54,6 @@ class Parts:
     def stored_types(self) -> Tree:
         return self.step.out_types.residuals
 
-    @property
-    def runs_in_pairs(self) -> bool:
-        """Whether to take two steps in each trip of a loop.
-
-        A step that moves one leaf of the carry to another, as a leapfrog does, makes XLA copy
-        buffers after each trip. With two steps, the buffers swap roles and swap back.
-        """
-        carry = jax.tree.leaves(self.step.out_types.carry)
-        origins = forwarded_inputs(self.step.jaxpr)[: len(carry)]
-        moved = [aval for aval, origin in zip(carry, origins, strict=True) if origin is not None]
-        return (
-            compat.barriers_stop_fusion()
-            and size_bytes(moved) >= _PAIRS_LEAST_MOVED_BYTES
-            and count_work(self.step.jaxpr).equations <= _PAIRS_MOST_EQUATIONS
-        )
-
     def rerun(self, with_residuals: bool) -> Staged:
         """Return as little of the step as running it again takes."""
         return _rerun(self.step, self.needed, with_residuals)
@@ -125,6 +109,25 @@ def take_apart(loop: Loop) -> Parts:
         needed = more
     located = jax.tree.map(locate, out_types.residuals, constant_types)
     return Parts(fixed, hoist, step, located, needed)
+
+
+@memoized
+def runs_in_pairs(loop: Loop) -> bool:
+    """Return whether to take two steps in each trip, where the user has not set `unroll`.
+
+    A step that moves one leaf of the carry to another, as a leapfrog does, makes XLA copy
+    buffers after each trip. With two steps, the buffers swap roles and swap back.
+    """
+    step = take_apart(loop).step
+    carry = jax.tree.leaves(step.out_types.carry)
+    origins = forwarded_inputs(step.jaxpr)[: len(carry)]
+    moved = [aval for aval, origin in zip(carry, origins, strict=True) if origin is not None]
+    return (
+        loop.unroll == 1
+        and compat.barriers_stop_fusion()
+        and size_bytes(moved) >= _PAIRS_LEAST_MOVED_BYTES
+        and count_work(step.jaxpr).equations <= _PAIRS_MOST_EQUATIONS
+    )
 
 
 def _fixed_inputs(loop: Loop) -> Inputs:

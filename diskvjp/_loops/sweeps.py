@@ -43,7 +43,7 @@ from .._tracing.trees import (
 from .adjoint import Taped
 from .loop import Inputs, Loop, Outputs
 from .revolve import Revolve
-from .steps import take_apart
+from .steps import runs_in_pairs, take_apart
 
 T = TypeVar("T")
 Index = jax.Array
@@ -270,7 +270,7 @@ class Sweeps:
         self, count: Index, body: Callable[[Index, T], T], state: T, rare: bool = False
     ) -> T:
         """Run `body` `count` times. A `rare` loop is not worth the time to compile it in pairs."""
-        in_pairs = not rare and self._loop.unroll == 1 and self._parts.runs_in_pairs
+        in_pairs = not rare and runs_in_pairs(self._loop)
         unroll = min(2 if in_pairs else self._loop.unroll or _MOST_STEPS, self._plan.tape_length)
         done = jnp.int32(0)
         if unroll > 1:
