@@ -1,11 +1,13 @@
 """Comparisons with plain JAX, and a small model, shared by the tests."""
 
+import contextlib
 import dataclasses
 import functools
 import os
 import subprocess
 import sys
 import textwrap
+import types
 from pathlib import Path
 
 import jax
@@ -74,18 +76,33 @@ def settled(store):
     return store.stats()
 
 
-def assert_used(store, replays=0):
-    stats = settled(store)
-    assert stats.records_written > 0
-    assert stats.records_read > 0
-    assert replays is None or stats.replays == replays
+@contextlib.contextmanager
+def counting(store):
+    """Yields an object that has, after the block, the fields of `Stats` for that block alone.
+
+    The block must wait for its results, as comparing them does.
+    """
+    before, counts = dataclasses.asdict(settled(store)), types.SimpleNamespace()
+    yield counts
+    for name, after in dataclasses.asdict(settled(store)).items():
+        setattr(counts, name, after - before[name])
+
+
+@contextlib.contextmanager
+def uses(store, replays=0, writes=True):
+    """This very block reads records and writes them, or with `writes=False` only reads them."""
+    with counting(store) as counts:
+        yield counts
+    assert counts.records_read > 0
+    assert (counts.records_written > 0) == writes
+    assert replays is None or counts.replays == replays
 
 
 def assert_matches(make, disk_loop, store, *args, plain=lax.scan, tolerance=2e-4, replays=0):
     """`make(loop)(*args)` is the same with either loop, and went through the store."""
-    actual = jax.block_until_ready(make(disk_loop)(*args))
+    with uses(store, replays):
+        actual = jax.block_until_ready(make(disk_loop)(*args))
     assert_close(actual, make(plain)(*args), tolerance)
-    assert_used(store, replays)
 
 
 def temporary_bytes(function, *args):

@@ -5,7 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import pytest
-from checks import PARAMS, assert_close, assert_matches, assert_used, settled
+from checks import PARAMS, assert_close, assert_matches, settled, uses
 from jax import lax
 from test_transformations import TABLE
 
@@ -53,19 +53,19 @@ def test_pytrees_keywords_static_arguments_and_closures(checkpoint, store):
 
 def test_the_pullback_holds_only_the_arguments(checkpoint, store):
     wide = lambda p: jnp.sin(jnp.outer(jnp.arange(1000.0), p)).sum()
-    _, pullback = jax.vjp(checkpoint(wide), jnp.asarray(PARAMS))
+    _, pullback = jax.block_until_ready(jax.vjp(checkpoint(wide), jnp.asarray(PARAMS)))
     assert sum(leaf.nbytes for leaf in jax.tree.leaves(pullback)) < 100
-    assert_close(pullback(1.0), (jax.grad(wide)(PARAMS),))
-    assert_used(store)
+    with uses(store, writes=False):
+        assert_close(pullback(1.0), (jax.grad(wide)(PARAMS),))
 
 
 def test_by_default_nothing_is_recomputed(store):
     calls = []
     count = lambda x: jax.pure_callback(lambda x: calls.append(1) or x, x, x)
     f = diskvjp.checkpoint(lambda p: jnp.sin(p * count(lax.stop_gradient(p))).sum(), store=store)
-    assert_close(jax.grad(f)(PARAMS), jnp.cos(PARAMS**2) * PARAMS)
+    with uses(store):
+        assert_close(jax.grad(f)(PARAMS), jnp.cos(PARAMS**2) * PARAMS)
     assert len(calls) == 1
-    assert_used(store)
 
 
 def test_bad_input():

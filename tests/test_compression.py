@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from checks import assert_close, assert_same_bits, assert_used, settled
+from checks import assert_close, assert_same_bits, settled, uses
 from jax import lax
 
 import diskvjp
@@ -32,13 +32,11 @@ def wave(scan, model):
 
 def run(store, loss, point, **options):
     """Return the value, the gradient and the bytes written."""
-    before = settled(store).bytes_written
     scan = functools.partial(diskvjp.scan_with_disk_residuals, store=store, **options)
-    result = jax.block_until_ready(
-        jax.jit(jax.value_and_grad(functools.partial(loss, scan)))(point)
-    )
-    assert_used(store)
-    return *result, store.stats().bytes_written - before
+    gradient = jax.jit(jax.value_and_grad(functools.partial(loss, scan)))
+    with uses(store) as counts:
+        result = jax.block_until_ready(gradient(point))
+    return *result, counts.bytes_written
 
 
 def relative_error(actual, expected):
@@ -84,9 +82,9 @@ def test_a_replay_starts_from_the_exact_init(store, strategy):
     )
     step = lambda c, _: (jnp.sin(c) + c / 2, None)
     loss = lambda c: scan(step, c, length=9, segment_length=2)[0].sum()
-    _, pullback = jax.vjp(loss, jnp.linspace(0, 1, 2000))
-    assert_same_bits(pullback(1.0), pullback(1.0))
-    assert_used(store, replays=1)
+    with uses(store, replays=1):
+        _, pullback = jax.vjp(loss, jnp.linspace(0, 1, 2000))
+        assert_same_bits(pullback(1.0), pullback(1.0))
 
 
 @pytest.mark.parametrize("codec", LOSSY)
@@ -135,8 +133,8 @@ def test_checkpoint(store, strategy):
     f = lambda x: (jnp.sin(x) ** 2).sum()
     x = jnp.linspace(0, 1, 4096)
     ours = diskvjp.checkpoint(f, store=store, strategy=strategy, compression="int16")
-    assert 0 < relative_error(jax.grad(ours)(x), jax.grad(f)(x)) < 1e-4
-    assert_used(store)
+    with uses(store):
+        assert 0 < relative_error(jax.grad(ours)(x), jax.grad(f)(x)) < 1e-4
 
 
 def test_a_leaf_above_the_codecs_limit_is_split(store, monkeypatch):

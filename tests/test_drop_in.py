@@ -14,10 +14,10 @@ from checks import (
     assert_close,
     assert_matches,
     assert_same_bits,
-    assert_used,
     loss_through,
     plain_gradient,
     settled,
+    uses,
 )
 from flax import nnx
 from jax import lax
@@ -331,8 +331,8 @@ def test_as_a_replacement_for_lax_scan(disk_scan, store, monkeypatch):
     monkeypatch.setattr(jax.lax, "scan", disk_scan)
     monkeypatch.setattr(jax.lax, "while_loop", diskvjp.while_loop_with_disk_residuals)
     monkeypatch.setattr(jax.lax, "fori_loop", diskvjp.fori_loop_with_disk_residuals)
-    assert_close(jax.grad(loss)(PARAMS), expected)
-    assert_used(store)
+    with uses(store):
+        assert_close(jax.grad(loss)(PARAMS), expected)
 
 
 @pytest.mark.parametrize(
@@ -347,9 +347,8 @@ def test_as_a_replacement_for_lax_scan(disk_scan, store, monkeypatch):
     ids=["strict dtypes", "strict ranks", "leaks", "checks", "nans"],
 )
 def test_under_strict_settings(setting, disk_scan, store):
-    with setting():
+    with setting(), uses(store):
         assert_close(jax.grad(loss_through(disk_scan))(PARAMS), plain_gradient())
-    assert_used(store)
 
 
 def test_with_jit_disabled_it_is_a_python_loop(disk_scan, store):

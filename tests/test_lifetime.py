@@ -14,11 +14,11 @@ import pytest
 from checks import (
     PARAMS,
     assert_close,
-    assert_used,
     files_under,
     loss_through,
     plain_gradient,
     settled,
+    uses,
 )
 from faulty import hooked_store
 from jax import lax
@@ -31,21 +31,20 @@ POINTS = [PARAMS * (1 + index / 10) for index in range(8)]
 
 def test_interleaved_passes(disk_scan, store):
     forward = jax.jit(functools.partial(jax.vjp, loss_through(disk_scan)))
-    pullbacks = [forward(p)[1] for p in POINTS[:2]]
+    pullbacks = jax.block_until_ready([forward(p)[1] for p in POINTS[:2]])
     for p, pullback in zip(POINTS, pullbacks):
-        assert_close(pullback(1.0)[0], plain_gradient(p))
-    assert_used(store)
+        with uses(store, writes=False):
+            assert_close(pullback(1.0)[0], plain_gradient(p))
 
 
 def test_threads(disk_scan, store):
     forward = jax.jit(functools.partial(jax.vjp, loss_through(disk_scan)))
     _, shared = forward(PARAMS)
     both = lambda p: jax.block_until_ready((forward(p)[1](1.0)[0], shared(1.0)[0]))
-    with ThreadPoolExecutor(4) as threads:
+    with uses(store, replays=None), ThreadPoolExecutor(4) as threads:
         results = list(threads.map(both, POINTS * 5))
     expected = [(plain_gradient(p), plain_gradient()) for p in POINTS]
     assert_close(results, expected * 5)
-    assert_used(store, replays=None)
 
 
 def test_an_optimiser_that_mixes_losses_and_gradients(disk_scan, store):
@@ -69,8 +68,8 @@ def test_a_pullback_called_many_times_replays_once(jit, disk_scan, store):
         return [pullback(scale)[0] for scale in scales]
 
     scales = jnp.arange(1.0, 6.0)
-    assert_close(jit(many)(scales), [scale * plain_gradient() for scale in scales])
-    assert_used(store, replays=1)
+    with uses(store, replays=1):
+        assert_close(jit(many)(scales), [scale * plain_gradient() for scale in scales])
 
 
 @pytest.mark.parametrize("jit", [lambda f: f, jax.jit], ids=["eager", "jit"])
@@ -115,11 +114,10 @@ def test_dropped_pullbacks_never_fill_the_disk(limit, tmp_path):
             pullbacks.append(jax.block_until_ready(forward(p)[1]))
             assert settled(store).bytes_stored == 12 * len(records_in(tmp_path)) <= 108
         assert store.stats().evictions == 5
-        assert_close(pullbacks[-3](1.0)[0], plain_gradient(POINTS[-3]))
-        assert_used(store, replays=0)
-        with pytest.warns(diskvjp.StoreWarning, match="was evicted"):
+        with uses(store, writes=False):
+            assert_close(pullbacks[-3](1.0)[0], plain_gradient(POINTS[-3]))
+        with pytest.warns(diskvjp.StoreWarning, match="was evicted"), uses(store, replays=1):
             assert_close(pullbacks[0](1.0)[0], plain_gradient(POINTS[0]))
-        assert_used(store, replays=1)
 
 
 def test_a_pile_of_unread_runs_warns_once(store):

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from checks import PARAMS, assert_close, assert_used, loss_through, settled, temporary_bytes
+from checks import PARAMS, assert_close, loss_through, settled, temporary_bytes, uses
 from jax import lax
 from test_transformations import TABLE, model
 
@@ -27,9 +27,9 @@ def steps(p, u, length):
 
 
 def assert_flat_and_right(loss_of_length, offload, store, p):
-    actual = jax.grad(offload(loss_of_length(32)))(p)
-    assert_close(actual, jax.grad(loss_of_length(32))(p), 1e-3)
-    assert_used(store)
+    with uses(store):
+        actual = jax.grad(offload(loss_of_length(32)))(p)
+        assert_close(actual, jax.grad(loss_of_length(32))(p), 1e-3)
     short, long = (temporary_bytes(jax.grad(offload(loss_of_length(n))), p) for n in (32, 3200))
     assert long < 1.1 * short
     assert long < temporary_bytes(jax.grad(loss_of_length(3200)), p) / 50
@@ -91,8 +91,8 @@ def test_while_loops_become_differentiable(offload, store):
     def loss(p):
         return lax.scan(lambda u, _: (root(u + p), None), root(p), length=10)[0].sum()
 
-    assert_close(jax.grad(offload(loss))(PARAMS), jax.jacfwd(loss)(PARAMS))
-    assert_used(store)
+    with uses(store):
+        assert_close(jax.grad(offload(loss))(PARAMS), jax.jacfwd(loss)(PARAMS))
 
 
 def test_it_leaves_small_and_inner_loops_and_says_so(offload, store, caplog):
@@ -138,16 +138,16 @@ def test_signature_static_arguments_and_auxiliary_outputs(offload, store):
     assert ours({"p": PARAMS}, 9, mode="x")[1]["mode"] == "x"
     gradient = lambda f: jax.grad(lambda p: f({"p": p}, 10, act=jnp.cos)[0])
     for _ in range(3):
-        actual = gradient(ours)(PARAMS)
+        with uses(store):
+            actual = jax.block_until_ready(gradient(ours)(PARAMS))
     assert traces == [9, 10]
     assert_close(actual, gradient(loss)(PARAMS))
-    assert_used(store)
 
 
 def test_closed_over_tracers(offload, store):
     loss = lambda wrap, p: wrap(lambda length: steps(p, jnp.ones(3), length).sum())(np.int64(9))
-    assert_close(jax.grad(loss, 1)(offload, 1.1), jax.grad(loss, 1)(lambda f: f, 1.1))
-    assert_used(store)
+    with uses(store):
+        assert_close(jax.grad(loss, 1)(offload, 1.1), jax.grad(loss, 1)(lambda f: f, 1.1))
 
 
 def test_an_argument_that_was_changed_in_place_is_traced_again(offload, store):
@@ -162,6 +162,6 @@ def test_an_argument_that_was_changed_in_place_is_traced_again(offload, store):
     settings.grid, settings.itself = {"start": np.ones(3)}, settings
     for settings.length, start in [(9, 1), (12, 1), (12, 2), (12, 2)]:
         settings.grid["start"][:] = start
-        assert_close(gradient(1.1, settings), jax.grad(loss)(1.1, settings))
+        with uses(store):
+            assert_close(gradient(1.1, settings), jax.grad(loss)(1.1, settings))
     assert len(traces) == 3 + 4
-    assert_used(store)

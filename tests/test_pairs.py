@@ -15,9 +15,11 @@ from diskvjp._tracing import compat
 LARGE = np.linspace(0.1, 0.4, 2**14, dtype=np.float32)
 
 
-@pytest.fixture(autouse=True)
-def on_every_version(monkeypatch):
-    monkeypatch.setattr(compat, "barriers_stop_fusion", lambda: True)
+def test_the_version_gate_says_what_xla_does():
+    fenced = jax.jit(lambda x: jnp.cos(jax.lax.optimization_barrier(jnp.sin(x))))
+    computations = fenced.lower(LARGE).compile().as_text().split("\n\n")
+    fused = any(" sine(" in text and " cosine(" in text for text in computations)
+    assert compat.barriers_stop_fusion() == (not fused)
 
 
 def leapfrog(scan, model, length=13):
@@ -45,7 +47,7 @@ def test_even_and_odd_segments(segment_length, reverse, options, store):
     options |= {"segment_length": segment_length}
     scan = functools.partial(diskvjp.scan_with_disk_residuals, **options)
     make = lambda scan: gradient(functools.partial(scan, reverse=reverse))
-    assert in_pairs(make(scan), LARGE)
+    assert in_pairs(make(scan), LARGE) == compat.barriers_stop_fusion()
     assert_matches(make, scan, store, LARGE)
 
 
@@ -53,7 +55,7 @@ def test_checkpoints_within_segments(store, monkeypatch):
     monkeypatch.setattr(planning, "choose_plan", with_checkpoints(2, 3))
     options = {"store": store, "strategy": "carries", "segment_length": 11}
     scan = functools.partial(diskvjp.scan_with_disk_residuals, **options)
-    assert in_pairs(gradient(scan), LARGE)
+    assert in_pairs(gradient(scan), LARGE) == compat.barriers_stop_fusion()
     assert_matches(gradient, scan, store, LARGE)
 
 

@@ -144,11 +144,14 @@ def test_a_stated_speed_changes_the_plan(store, tmp_path):
     plan = functools.partial(
         diskvjp.plan, step_with(jnp.ones(field.shape)), (field, field), None, 4096
     )
-    with diskvjp.open_store(
-        tmp_path / "slow", bytes_per_second="5 MB", latency_seconds=0.1
-    ) as slow:
-        assert plan(store=slow).bytes_written < plan(store=store).bytes_written / 4
-        assert plan(store=slow) == plan(store=slow)
+
+    def written(**speed):
+        with diskvjp.open_store(tmp_path / "stated", **speed) as stated:
+            return plan(store=stated).bytes_written
+
+    assert written(bytes_per_second="5 MB") < written(bytes_per_second="5 GB") / 4
+    assert written(latency_seconds=1) < written(latency_seconds=1e-4) / 4
+    assert written(bytes_per_second="5 MB") < plan(store=store).bytes_written / 4
 
 
 def test_it_prints_readably_and_says_when_stacked_arrays_dominate(store):

@@ -24,16 +24,16 @@ PAUSE_BETWEEN_PASSES = """
         store.flush()
         print("recorded", flush=True)
         sys.stdin.readline()
-        assert_close(pullback(1.0)[0], plain_gradient(p))
-        assert_used(store, replays=0)
+        with uses(store, writes=False):
+            assert_close(pullback(1.0)[0], plain_gradient(p))
 """
 
 
 def test_a_gradient_from_the_compilation_cache_uses_this_process_and_its_store(tmp_path):
     code = """
-        gradient = jax.jit(jax.grad(loss_through(scan)))(PARAMS)
-        assert_close(gradient, plain_gradient())
-        assert_used(store)
+        with uses(store):
+            gradient = jax.jit(jax.grad(loss_through(scan)))(PARAMS)
+            assert_close(gradient, plain_gradient())
     """
     env = {
         "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "compiled"),
@@ -83,8 +83,8 @@ def test_a_forked_child_and_a_spawned_worker_leave_the_parents_records(tmp_path)
             assert pool.apply(records_for_a_gradient, (store,)) == 3
             pool.close()
             pool.join()
-        assert_close(pullback(1.0)[0], plain_gradient())
-        assert_used(store, replays=0)
+        with uses(store, writes=False):
+            assert_close(pullback(1.0)[0], plain_gradient())
         assert store.stats().records_read == 3
     """
     run_python(PRELUDE + code, tmp_path)

@@ -11,10 +11,10 @@ from checks import (
     PARAMS,
     assert_close,
     assert_same_bits,
-    assert_used,
     files_under,
     loss_through,
     settled,
+    uses,
 )
 from jax import lax
 
@@ -162,9 +162,9 @@ def gathered(save, load, p):
 )
 def test_the_gradient_is_that_of_the_identity(use, transform, store):
     same = lambda x: x
-    actual = transform(lambda p: use(save, load, p))(PARAMS)
-    assert_close(actual, transform(lambda p: use(same, same, p))(PARAMS))
-    assert_used(store)
+    with uses(store):
+        actual = transform(lambda p: use(save, load, p))(PARAMS)
+        assert_close(actual, transform(lambda p: use(same, same, p))(PARAMS))
 
 
 def test_a_pullback_called_twice_in_one_program(store):
@@ -173,8 +173,8 @@ def test_a_pullback_called_twice_in_one_program(store):
         return pullback(y), pullback(p)
 
     same = lambda x: x
-    assert_close(jax.jit(lambda p: both(save, load, p))(PARAMS), both(same, same, PARAMS))
-    assert_used(store)
+    with uses(store):
+        assert_close(jax.jit(lambda p: both(save, load, p))(PARAMS), both(same, same, PARAMS))
 
 
 def test_a_tampered_cotangent_is_an_error():
@@ -256,6 +256,5 @@ def test_scoped_x64_with_a_save_on_another_thread(compression, store):
         compiled = saving.lower(x).compile()
     with concurrent.futures.ThreadPoolExecutor() as pool:
         handle = pool.submit(lambda: jax.block_until_ready(compiled(x))).result()
-    with jax.enable_x64(True):
+    with jax.enable_x64(True), uses(store, writes=False):
         assert_close(load(handle), x, 1e-4 if compression else 0)
-    assert_used(store)

@@ -16,13 +16,13 @@ from checks import (
     PARAMS,
     assert_close,
     assert_same_bits,
-    assert_used,
     files_under,
     loss_through,
     plain_gradient,
     records_for_a_gradient,
     run_python,
     settled,
+    uses,
 )
 from faulty import hooked_store
 from jax import lax
@@ -51,8 +51,8 @@ def test_every_backend_gives_the_same_bits_and_leaves_nothing(place, store, stra
     assert_close(expected, jax.grad(wide_loss(lax.scan))(PARAMS))
     delay = lambda *_: time.sleep(rng.random() / 100)
     with hooked_store(place.uri, delay, place.storage_options) as other, diskvjp.use_store(other):
-        assert_same_bits(gradient(PARAMS), expected)
-        assert_used(other)
+        with uses(other):
+            assert_same_bits(gradient(PARAMS), expected)
         assert other.stats().bytes_stored == 0
     assert place.contents() == []
 
@@ -112,10 +112,10 @@ def test_a_jitted_function_follows_the_store_in_force(store, tmp_path, monkeypat
 def test_a_pullback_outlives_use_store_and_chdir(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with diskvjp.use_store("relative") as store:
-        _, pullback = jax.vjp(loss_through(scan), PARAMS)
+        _, pullback = jax.block_until_ready(jax.vjp(loss_through(scan), PARAMS))
     monkeypatch.chdir(tmp_path.parent)
-    assert_close(pullback(1.0)[0], plain_gradient())
-    assert_used(store)
+    with uses(store, writes=False):
+        assert_close(pullback(1.0)[0], plain_gradient())
 
 
 def test_a_closed_store_is_an_error(store):
@@ -171,7 +171,7 @@ def test_reads_are_prefetched_in_reverse(use, tmp_path):
         if method == "read" and index == 2 and not earliest_asked.wait(20):
             raise OSError("nothing was read ahead")
 
-    with hooked_store(tmp_path, hook) as store:
+    with hooked_store(tmp_path, hook) as store, uses(store):
         if use == "loop":
             gradient = jax.grad(loss_through(functools.partial(scan, store=store)))
             assert_close(gradient(PARAMS), plain_gradient())
@@ -179,7 +179,6 @@ def test_reads_are_prefetched_in_reverse(use, tmp_path):
             handles = lax.map(functools.partial(diskvjp.save, store=store), jnp.arange(4))
             for at in (3, 2):
                 assert diskvjp.load(jax.tree.map(lambda x, at=at: x[at], handles)) == at
-        assert_used(store)
 
 
 def test_a_large_first_read_has_the_store_to_itself_and_later_ones_overlap(tmp_path):
@@ -196,17 +195,16 @@ def test_a_large_first_read_has_the_store_to_itself_and_later_ones_overlap(tmp_p
 
     loss = lambda scan, u: scan(lambda u, _: (jnp.sin(u), None), u, length=12)[0].sum()
     start = jnp.linspace(0, 1, 2**18)
-    with hooked_store(tmp_path, hook) as store:
+    with hooked_store(tmp_path, hook) as store, uses(store):
         gradient = jax.grad(loss, 1)(functools.partial(scan, store=store), start)
         assert_close(gradient, jax.grad(loss, 1)(lax.scan, start))
-        assert_used(store)
     assert asked[0] == 3
 
 
 def test_progress_shows_both_sweeps(store, capfd):
     gradient = jax.grad(loss_through(functools.partial(scan, store=store, progress=True)))
-    assert_close(gradient(PARAMS), plain_gradient())
-    assert_used(store)
+    with uses(store):
+        assert_close(gradient(PARAMS), plain_gradient())
     bars = capfd.readouterr().err
     assert all(text in bars for text in ("forward: 100%", "backward: 100%", "3/3", "MB/s"))
 

@@ -10,10 +10,11 @@ from checks import (
     PARAMS,
     assert_close,
     assert_matches,
-    assert_used,
+    counting,
     loss_through,
     settled,
     temporary_bytes,
+    uses,
 )
 from jax import lax
 from jax.test_util import check_grads
@@ -148,7 +149,8 @@ def test_table(name, disk_scan, store):
     stats = settled(store)
     assert stats.replays == replays
     # One record for each of the three segments, however many lanes there are.
-    assert stats.records_written == 3 * recordings if recordings is not None else stats.records_read
+    assert recordings is None or stats.records_written == 3 * recordings
+    assert (stats.records_read > 0) == (recordings != 0)
 
 
 @pytest.mark.parametrize("name", ["grad of jit", "jacrev", "jvp", "hessian", "in checkpoint"])
@@ -257,11 +259,10 @@ def test_the_plan_counts_every_lane(order, store, strategy):
 
 
 def test_check_grads(disk_scan, store):
-    with jax.enable_x64(True):
+    with jax.enable_x64(True), uses(store, replays=None):
         p = jnp.asarray(PARAMS, np.float64)
         loss = jax.jit(lambda p: loss_through(disk_scan)(jnp.asarray(p)))
         check_grads(loss, (p,), order=2, modes=("fwd", "rev"))
-    assert_used(store, replays=None)
 
 
 def decay(scan, p):
@@ -279,10 +280,10 @@ TRUTH, GUESS = np.array([2.0, 0.3], np.float32), np.array([1.5, 0.5], np.float32
 def test_optimistix_fits(solver, jac, disk_scan, store):
     data = decay(lax.scan, TRUTH)
     residual = lambda p, _: decay(disk_scan, p) - data
-    solution = optx.least_squares(residual, solver(1e-5, 1e-5), GUESS, options={"jac": jac})
-    assert_close(solution.value, TRUTH, 1e-3)
-    if jac == "bwd":
-        assert_used(store, replays=None)
+    with counting(store) as counts:
+        solution = optx.least_squares(residual, solver(1e-5, 1e-5), GUESS, options={"jac": jac})
+        assert_close(solution.value, TRUTH, 1e-3)
+    assert counts.records_read > 0 or jac == "fwd"
 
 
 def test_optax_lbfgs_fits(disk_scan, store):
@@ -298,9 +299,9 @@ def test_optax_lbfgs_fits(disk_scan, store):
         )
         return (p + updates, state), None
 
-    (p, _), _ = lax.scan(step, (GUESS, optimiser.init(GUESS)), length=15)
-    assert_close(p, TRUTH, 1e-3)
-    assert_used(store)
+    with uses(store):
+        (p, _), _ = lax.scan(step, (GUESS, optimiser.init(GUESS)), length=15)
+        assert_close(p, TRUTH, 1e-3)
 
 
 @pytest.mark.parametrize("branches", [[2, 2, 2], [0, 2, 1]])

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from checks import PARAMS, assert_close, assert_matches, assert_used, settled, temporary_bytes
+from checks import PARAMS, assert_close, assert_matches, settled, temporary_bytes, uses
 from jax import lax
 
 import diskvjp
@@ -117,11 +117,11 @@ def test_a_quadrature_that_stops_on_a_tolerance(disk_while, store):
         return loop(lambda state: state[2] > 1e-7 * rate[0], add_panel, (0.0, 0 * rate, 1.0))[1]
 
     ours = functools.partial(integral, disk_while)
-    reverse = jax.jacrev(ours)(PARAMS)
+    with uses(store):
+        reverse = jax.block_until_ready(jax.jacrev(ours)(PARAMS))
     assert_close(reverse, jax.jacfwd(ours)(PARAMS))
     assert_close(reverse, jax.jacfwd(functools.partial(integral, lax.while_loop))(PARAMS))
     assert_close(jnp.diag(reverse), -np.sqrt(np.float32(np.pi)) / 4 * PARAMS**-1.5, 1e-3)
-    assert_used(store)
 
 
 def test_memory_does_not_depend_on_the_trips(disk_while, store):
