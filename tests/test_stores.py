@@ -243,8 +243,8 @@ def test_credentials_stay_out_of_reprs_logs_and_errors(s3, caplog):
     assert secret not in " ".join([*shown, caplog.text, str(error.value)])
 
 
-def test_the_error_when_jax_has_no_cpu_backend(store, monkeypatch):
+def test_callbacks_need_no_cpu_backend(store, monkeypatch):
     jax.devices()
     monkeypatch.setattr(type(jax.config), "jax_platforms", "cuda")
-    with pytest.raises(RuntimeError, match="JAX_PLATFORMS=cuda,cpu"):
-        jax.jit(jax.grad(loss_through(functools.partial(scan, store=store)))).lower(PARAMS)
+    gradient = jax.jit(jax.grad(loss_through(functools.partial(scan, store=store))))
+    assert "callback" in gradient.lower(PARAMS).as_text()

@@ -37,14 +37,14 @@ def _lower(
     def callback(*args: Any) -> tuple[Any, ...]:
         return tuple(function(*map(np.asarray, args)))
 
-    if "cpu" not in (jax.config.jax_platforms or "cpu").split(","):
-        raise RuntimeError(
-            "diskvjp moves records through host callbacks, which need JAX's CPU backend, but "
-            f"JAX_PLATFORMS is {jax.config.jax_platforms!r}. Add it, as in "
-            f"JAX_PLATFORMS={jax.config.jax_platforms},cpu."
-        )
     if not compat.spans_devices(ctx):
         return compat.emit_callback(ctx, callback, operands)
+    if "cpu" not in (jax.config.jax_platforms or "cpu").split(","):
+        raise RuntimeError(
+            "This computation runs on several devices, but the types of its arrays name no mesh, "
+            "so its records pass through io_callback, which needs JAX's CPU backend. Call it under "
+            f"jax.set_mesh, or set JAX_PLATFORMS={jax.config.jax_platforms},cpu."
+        )
     warn(
         "This computation runs on several devices, but the types of its arrays name no mesh, so "
         "each record is gathered on one device. Call it under jax.set_mesh, or pass it arrays "

@@ -9,13 +9,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from .._tracing.trees import Tree, types_of
 from .parcel import Parcel
 from .shards import WORD
 from .sweep_host import HostSweep, Recording
-from .tickets import TICKET_WORDS
+from .tickets import NO_RUN, TICKET_WORDS
 
 Token = jax.Array
 
@@ -63,7 +64,9 @@ class Channel:
             return (_sweeps.pop(int(token)).finish(),)
 
         ticket = jax.ShapeDtypeStruct((*self._recording.lanes, TICKET_WORDS), np.uint32)
-        return self._parcel.ask(finish, [ticket], token)[0]
+        words = self._parcel.ask(finish, [ticket], token)[0]
+        # Zeros mean a dead lane, whose records nobody checks. A swallowed exception may leave them.
+        return jnp.maximum(words, jnp.broadcast_to(NO_RUN, words.shape))
 
     def open(self, ticket: jax.Array) -> Token:
         def open(shard: np.ndarray, ticket: np.ndarray) -> Sequence[Any]:
@@ -103,20 +106,36 @@ class Channel:
         @_on_sweep
         def get(sweep: HostSweep, index: np.ndarray) -> Sequence[Any]:
             intact, arrays = sweep.get(int(index))
-            return np.bool_(intact), *arrays
+            return np.uint32(index + 1 if intact else 0), *arrays
 
-        (token, intact), record = self._parcel.fetch(get, [WORD, _FLAG], token, index, like=like)
-        return token, self._parcel.everywhere(intact), record
+        # Not a flag: where an exception is swallowed, the buffer may still hold the last answer.
+        (token, echo), record = self._parcel.fetch(get, [WORD, WORD], token, index, like=like)
+        return token, self._parcel.everywhere(echo == (index + 1).astype(np.uint32)), record
 
-    def close(self, token: Token, done: jax.Array) -> Token:
-        """End the sweep if it is `done`. The token must be used, or JAX drops the call."""
+    def close(self, token: Token, done: jax.Array, last: jax.Array, drift: jax.Array) -> Token:
+        """End an attempt of a backward sweep. The token must be used, or JAX drops the call.
 
-        def close(_shard: np.ndarray, token: np.ndarray, done: np.ndarray) -> Sequence[Any]:
+        Args:
+            done: Every segment is undone, so the sweep ends.
+            last: The device will make no other attempt, so it is an error not to be `done`.
+            drift: How far a recomputed state was from the recorded one, if that is too far, or 0.
+        """
+
+        @_on_sweep
+        def check(sweep: HostSweep, done: np.ndarray, last: np.ndarray) -> None:
+            if last and not done:
+                sweep.give_up()
+
+        def close(shard: np.ndarray, token: np.ndarray, *args: np.ndarray) -> Sequence[Any]:
+            done, last, drift = args
+            results = check(shard, token, done, last)
             if done:
                 _sweeps.pop(int(token)).close()
-            return (token.copy(),)
+                if drift:
+                    self._recording.on_drift(float(drift))
+            return results
 
-        return self._parcel.ask(close, [WORD], token, done)[0]
+        return self._parcel.ask(close, [WORD], token, done, last, drift)[0]
 
 
 def _enrol(sweep: HostSweep) -> np.uint32:

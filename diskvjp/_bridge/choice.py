@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import jax
 
 from .._backends import default_uri, normalize_uri, redact
-from .._store import Contents, Store, open_store
+from .._store import Contents, Profile, Store, open_store
 
 StoreLike = Store | str | os.PathLike[str]
 
@@ -38,6 +38,12 @@ class Choice:
 
     def contents(self) -> Contents:
         return self.store()._contents()
+
+    def profile(self) -> Profile:
+        traffic = self.contents().runs.traffic
+        backend = traffic.backend
+        speed = backend.bytes_per_second, backend.latency_seconds, backend.cache_bytes
+        return Profile(*speed, backend.concurrency, traffic.space.max_bytes, traffic.buffer_bytes)
 
     def __repr__(self) -> str:
         return redact(self.target) if isinstance(self.target, str) else repr(self.target)

@@ -1,7 +1,7 @@
 """The host's side of a sweep on one device: which run it writes or reads, and when it gives up."""
 
 import dataclasses
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 import xxhash
@@ -26,6 +26,7 @@ class Recording:
         total_rows: Those of all records, if that is known.
         local_shards: How many devices of this process each write such a run.
         progress: Whether to show progress bars.
+        on_drift: Told by how much a backward sweep left the recorded trajectory, if it did.
     """
 
     store: Choice
@@ -36,6 +37,7 @@ class Recording:
     total_rows: int | None
     local_shards: int
     progress: bool
+    on_drift: Callable[[float], None]
 
 
 class HostSweep:
@@ -77,7 +79,7 @@ class HostSweep:
         get another branch's ticket, with inputs that mean nothing, and replay from those.
         """
         if self._has_replayed:
-            self._give_up()
+            self.give_up()
         if self._reader and self._trouble and not self._reader.run.discarded:
             warn(f"In the store at {self._runs.location}, {self._trouble}. Running forward again.")
         self._stop_reading(damaged=True)
@@ -111,7 +113,7 @@ class HostSweep:
         # A first recording goes on after a failed write: the fault may be over when it is replayed.
         if self._has_replayed and self._writing.failure:
             self._trouble = self._writing.failure
-            self._give_up()
+            self.give_up()
         if rows < self._recording.rows:
             arrays = [array[: len(array) * rows // self._recording.rows] for array in arrays]
         self._runs.write(self._writing, index, arrays)
@@ -163,7 +165,7 @@ class HostSweep:
             self._runs.release(self._reader, damaged)
             self._reader = None
 
-    def _give_up(self) -> None:
+    def give_up(self) -> None:
         cause = self._trouble or self._runs.last_trouble or "another process's shard lost a record"
         raise StoreError(
             f"The store at {self._runs.location} failed again after the loop was replayed, so "

@@ -11,6 +11,7 @@ from jax import lax
 
 from .._store import LOSSLESS, Layout, Leaf
 from .._tracing import compat
+from .._tracing.trees import from_physical, to_physical
 from . import lossy
 from .lossy import LOSSY
 from .marks import as_uniform
@@ -80,8 +81,8 @@ class Wire:
     def _split(self, leaf: Any, outer_ndim: int) -> list[jax.Array]:
         if leaf.dtype == jax.dtypes.float0:
             return []
-        if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-            return [jax.random.key_data(leaf)]
+        if jnp.issubdtype(leaf.dtype, jax.dtypes.extended):
+            return [to_physical(leaf)]
         if lossy.applies(leaf, self._compression, outer_ndim):
             reals = [leaf.real, leaf.imag] if jnp.iscomplexobj(leaf) else [leaf]
             codec = str(self._compression)
@@ -91,8 +92,8 @@ class Wire:
     def _join(self, parts: list[jax.Array], aval: Any, outer_ndim: int) -> Any:
         if aval.dtype == jax.dtypes.float0:
             return np.zeros(aval.shape, aval.dtype)
-        if jnp.issubdtype(aval.dtype, jax.dtypes.prng_key):
-            return jax.random.wrap_key_data(parts[0], dtype=aval.dtype)
+        if jnp.issubdtype(aval.dtype, jax.dtypes.extended):
+            return from_physical(parts[0], aval.dtype)
         if not lossy.applies(aval, self._compression, outer_ndim):
             return parts[0]
         if not jnp.issubdtype(aval.dtype, jnp.complexfloating):

@@ -16,6 +16,7 @@ from .._tracing.staged import Staged, memoized, stage
 from .._tracing.trees import (
     Mask,
     Tree,
+    add,
     cotangent_types,
     fill,
     is_empty,
@@ -100,7 +101,7 @@ def adjoint_of(loop: Loop, moving: Inputs, given: Outputs) -> Adjoint:
             lambda tangents: linear(args.consts, tangents), zeros(reached)
         )
         (pulled,) = transposed(Outputs(carry, args.xs))
-        sums = jax.tree.map(jax.lax.add, sums, pulled.consts)
+        sums = add(sums, pulled.consts)
         return Outputs((or_zeros(pulled.carry, carry_types), sums), pulled.xs)
 
     sum_types, ys_types = cotangent_types(
@@ -168,7 +169,7 @@ def reversed_adjoint(adjoint: Adjoint, moving: Inputs, moving_back: Inputs) -> A
 
         _, pullback, next_carry = jax.vjp(both, keep(own_args, moving), has_aux=True)
         (pulled,) = pullback((own_carry, Outputs(pull_carry, pull_ys)))
-        sums = jax.tree.map(jax.lax.add, sums, pulled.consts)
+        sums = add(sums, pulled.consts)
         return Outputs((next_carry, pulled.carry, sums), pulled.xs)
 
     new_types = Inputs(

@@ -52,6 +52,8 @@ from .adjoint import (
     taped,
     untaped,
 )
+from .channels import open_channel
+from .drift import warn_of_drift
 from .loop import (
     Inputs,
     Loop,
@@ -64,7 +66,7 @@ from .loop import (
     independent_part,
     perturbed,
 )
-from .planning import open_channel, plan_of
+from .planning import plan_of
 from .sweeps import Sweeps
 
 
@@ -172,7 +174,7 @@ class Record(_OnLoop):
 
     def run(self, args: Inputs) -> tuple[Outputs, Receipt]:
         loop, ys = self.loop, self._result_types.ys
-        channel = open_channel(loop, self.receipt_types.ticket.shape[:-1], self.traits)
+        channel = _channel(loop, self.receipt_types.ticket.shape[:-1], self.traits)
         sweeps = Sweeps(loop, plan_of(loop), channel, args, again=self.again)
         outputs, *receipt = sweeps.forward(mask_of(drop(ys, self.unused_ys or nothing_of(ys))))
         return retype((outputs, Receipt(*receipt)), self.out_types)
@@ -251,7 +253,7 @@ class Backward(_OnLoop):
         return steps | Traits(axis_names=self.loop.traits.axis_names, x64=self.loop.options.x64)
 
     def run(self, args: Inputs, receipt: Receipt, back: Inputs) -> Outputs:
-        channel = open_channel(self.loop, self.lanes, self.traits)
+        channel = _channel(self.loop, self.lanes, self.traits)
         sweeps = Sweeps(self.loop, plan_of(self.loop), channel, args, receipt.trips, again=True)
         return sweeps.backward(self.adjoint.backward, receipt.ticket, back)
 
@@ -318,6 +320,11 @@ def recorder(loop: Loop) -> Record:
     ticket = Shards.of(loop.types).varying(jax.typeof(NO_RUN))
     trips = loop.cond and loop.cond.out_types.update(dtype=np.dtype(np.int32), weak_type=False)
     return Record(loop, Receipt(ticket, trips))
+
+
+def _channel(loop: Loop, lanes: tuple[int, ...], traits: Traits) -> Any:
+    plan = plan_of(loop)
+    return open_channel(loop, plan, lanes, traits, warn_of_drift(plan))
 
 
 def _with_tangents(args: Inputs, tangents: Inputs, moving: Inputs) -> Inputs:

@@ -49,6 +49,8 @@ T = TypeVar("T")
 Index = jax.Array
 
 _MOST_STEPS = 2**31 - 1
+# The host gives up sooner. This bound is for a platform that does not pass its exception on.
+_MOST_ATTEMPTS = 8
 
 
 class _Forward(NamedTuple):
@@ -145,18 +147,21 @@ class Sweeps:
             left -= intact.astype(np.int32)
             return _Backward(token, left, back, intact & (left > 0)), room
 
-        def attempt(state: _Backward) -> _Backward:
+        def attempt(both: tuple[Index, _Backward]) -> tuple[Index, _Backward]:
             """Undo segments until one is lost. The host raises if that happens too often."""
+            attempts, state = both[0] + 1, both[1]
             token = channel.turn(self._find_records(state.token, steps), state.left)
             state = state._replace(token=token, goes_on=state.left > 0)
             state, _ = while_loop(lambda both: both[0].goes_on, undo_segment, (state, self._room()))
-            token = channel.close(state.token, state.left == 0)
-            return state._replace(token=token, goes_on=state.left > 0)
+            done, last = state.left == 0, attempts == _MOST_ATTEMPTS
+            token = channel.close(state.token, done, last, jnp.float32(0))
+            return attempts, state._replace(token=token, goes_on=~(done | last))
 
         example = self._example_record() if channel.wants_example else None
         back = Outputs(cotangents.carry, zeros(loop.stack(step.out_types.ys)))
         state = _Backward(channel.open(ticket), _divide(steps, length), back, jnp.bool_(True))
-        return while_loop(lambda state: state.goes_on, attempt, state).back
+        _, state = while_loop(lambda both: both[1].goes_on, attempt, (jnp.int32(0), state))
+        return jax.tree.map(lambda leaf: _nan_unless(state.left == 0, leaf), state.back)
 
     def _find_records(self, token: Token, steps: Index) -> Token:
         """Take the forward sweep's run, or else a replay that was kept, or else replay."""
@@ -327,6 +332,12 @@ class Sweeps:
 
 def _goes_on(state: _Forward, stop: Index) -> jax.Array:
     return state.at < stop if state.alive is None else (state.at < stop) & jnp.any(state.alive)
+
+
+def _nan_unless(fine: jax.Array, value: jax.Array) -> jax.Array:
+    if not jnp.issubdtype(value.dtype, jnp.inexact):
+        return value
+    return retype(jnp.where(fine, value, jnp.nan), jax.typeof(value))
 
 
 def _divide(total: Index, part: int) -> Index:

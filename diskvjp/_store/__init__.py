@@ -4,6 +4,7 @@ This layer knows NumPy and backends, and nothing of JAX.
 """
 
 from .layout import LOSSLESS, Layout, Leaf
+from .profile import Profile
 from .reader import Reader
 from .records import Run, Stats
 from .runs import Runs, warn
@@ -17,6 +18,7 @@ __all__ = [
     "Contents",
     "Layout",
     "Leaf",
+    "Profile",
     "Reader",
     "Run",
     "Runs",

@@ -47,6 +47,11 @@ def is_ref(aval: Any) -> bool:
     return isinstance(aval, jax.ref.AbstractRef)
 
 
+def physical_element(dtype: Any) -> Any:
+    """Return the shape and dtype of the plain numbers in one element of an extended dtype."""
+    return dtype._rules.physical_element_aval(dtype)
+
+
 def eliminate_dead_code(jaxpr: Jaxpr, used: Sequence[bool]) -> tuple[Jaxpr, list[bool]]:
     """Return a jaxpr with only the `used` outputs, and which inputs it still has."""
     return pe.dce_jaxpr(jaxpr, list(used), instantiate=False)

@@ -5,12 +5,15 @@ A *mask* is a tree with `True` at the chosen leaves and holes at the others, and
 can serve as one. Containers are always tuples, so masks and trees of types can be cache keys.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax.extend.core import unmapped_aval
 from jax.interpreters import ad
+
+from . import compat
 
 Tree = Any
 Mask = Any
@@ -83,14 +86,32 @@ def stacked_types(types: Tree, length: int) -> Tree:
     return jax.tree.map(stack, types)
 
 
+def to_physical(value: jax.Array) -> jax.Array:
+    """Return the plain numbers behind a key, or behind a value of another extended dtype."""
+    if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        return jax.random.key_data(value)
+    return jax.lax.convert_element_type(value, compat.physical_element(value.dtype).dtype)
+
+
+def from_physical(numbers: jax.Array, dtype: Any) -> jax.Array:
+    if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
+        return jax.random.wrap_key_data(numbers, dtype=dtype)
+    return jax.lax.convert_element_type(numbers, dtype)
+
+
 def zeros(types: Tree) -> Tree:
     def zero(aval: Any) -> Any:
-        if not jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):
+        if not jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended):
             return ad.zeros_like_aval(aval)
-        data = ad.zeros_like_aval(jax.make_jaxpr(jax.random.key_data)(aval).out_avals[0])
-        return jax.random.wrap_key_data(data, dtype=aval.dtype)
+        numbers = ad.zeros_like_aval(jax.make_jaxpr(to_physical)(aval).out_avals[0])
+        return from_physical(numbers, aval.dtype)
 
     return jax.tree.map(zero, types)
+
+
+def add(tangents: Tree, others: Tree) -> Tree:
+    """Add tangents as JAX does, which a dtype may define for itself."""
+    return jax.tree.map(ad.add_jaxvals, tangents, others)
 
 
 def or_zeros(tree: Tree, types: Tree) -> Tree:
@@ -99,7 +120,14 @@ def or_zeros(tree: Tree, types: Tree) -> Tree:
 
 
 def size_bytes(types: Tree) -> int:
-    return sum(aval.size * aval.dtype.itemsize for aval in jax.tree.leaves(types))
+    def element_bytes(dtype: Any) -> int:
+        if not jax.dtypes.issubdtype(dtype, jax.dtypes.extended):
+            return dtype.itemsize
+        element = compat.physical_element(dtype)
+        return math.prod(element.shape) * element_bytes(element.dtype)
+
+    arrays = (aval for aval in jax.tree.leaves(types) if hasattr(aval, "dtype"))
+    return sum(aval.size * element_bytes(aval.dtype) for aval in arrays)
 
 
 def get_row(stacks: Tree, index: jax.Array) -> Tree:
