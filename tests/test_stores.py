@@ -28,6 +28,7 @@ from faulty import hooked_store
 from jax import lax
 
 import diskvjp
+from diskvjp._bridge.choice import choose_store
 
 scan = functools.partial(diskvjp.scan_with_disk_residuals, segment_length=3)
 
@@ -248,3 +249,15 @@ def test_callbacks_need_no_cpu_backend(store, monkeypatch):
     monkeypatch.setattr(type(jax.config), "jax_platforms", "cuda")
     gradient = jax.jit(jax.grad(loss_through(functools.partial(scan, store=store))))
     assert "callback" in gradient.lower(PARAMS).as_text()
+
+
+def test_a_profile_can_be_assumed_without_opening_the_store(tmp_path):
+    remote = choose_store("s3://key:secret@no-such-bucket/x")
+    assert remote.location == "s3://***@no-such-bucket/x"
+    local = choose_store(tmp_path / "store")
+    assumed = local.assumed_profile()
+    assert list(tmp_path.iterdir()) == []
+    assert assumed == local.profile()
+    assert assumed.latency_seconds < remote.assumed_profile().latency_seconds
+    with diskvjp.open_store(tmp_path / "slow", bytes_per_second=7) as store:
+        assert choose_store(store).assumed_profile().bytes_per_second == 7

@@ -2,7 +2,7 @@
 
 from .base import Backend, Bytes
 from .credentials import redact
-from .opening import open_backend
+from .opening import open_backend, typical_speed
 from .uris import default_uri, from_environment, normalize_uri, register_backend
 
 __all__ = [
@@ -14,4 +14,5 @@ __all__ = [
     "open_backend",
     "redact",
     "register_backend",
+    "typical_speed",
 ]

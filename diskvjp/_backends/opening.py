@@ -53,6 +53,17 @@ def open_folder(uri: str, storage_options: dict[str, Any]) -> Folder:
     return RemoteFolder(uri.removeprefix("zarr+"), storage_options)
 
 
+def typical_speed(uri: str) -> tuple[float, float, int, int]:
+    """Return the bandwidth, latency, cache and concurrency of a clean URI's kind of place."""
+    from .remote import RemoteFolder
+
+    scheme, rest = split_scheme(uri)
+    kind: Any = MemoryBackend if scheme == "memory" else RemoteFolder
+    if scheme in factories or scheme in ("npy", "zarr"):
+        kind = Backend if scheme in factories else LocalFolder(rest)
+    return kind.bytes_per_second, kind.latency_seconds, kind.cache_bytes, kind.concurrency
+
+
 def _open(uri: str, storage_options: dict[str, Any]) -> Backend:
     scheme, _ = split_scheme(uri)
     if scheme in factories:

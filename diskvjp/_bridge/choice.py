@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import jax
 
 from .._backends import default_uri, normalize_uri, redact
-from .._store import Contents, Profile, Store, open_store
+from .._store import Contents, Profile, Store, assumed_profile, open_store
 
 StoreLike = Store | str | os.PathLike[str]
 
@@ -27,8 +27,10 @@ class Choice:
 
     target: Store | str | None
 
-    def store(self) -> Store:
+    def open(self) -> Store:
+        """Return the store, or raise a `StoreError` that says why it cannot be used."""
         if isinstance(self.target, Store):
+            self.target._contents()
             return self.target
         uri = self.target or default_uri()
         with _lock:
@@ -37,13 +39,31 @@ class Choice:
             return _shared[uri]
 
     def contents(self) -> Contents:
-        return self.store()._contents()
+        return self.open()._contents()
 
     def profile(self) -> Profile:
         traffic = self.contents().runs.traffic
         backend = traffic.backend
         speed = backend.bytes_per_second, backend.latency_seconds, backend.cache_bytes
         return Profile(*speed, backend.concurrency, traffic.space.max_bytes, traffic.buffer_bytes)
+
+    def assumed_profile(self) -> Profile:
+        """Return the profile if the store is open, else typical figures. It opens nothing."""
+        store = self.target if isinstance(self.target, Store) else _shared.get(self._uri)
+        if store is not None and store._opened is not None and not store._closed:
+            return self.profile()
+        return assumed_profile(self._uri)
+
+    @property
+    def location(self) -> str:
+        """The store's URI without credentials, for messages. It opens nothing."""
+        return redact(self._uri)
+
+    @property
+    def _uri(self) -> str:
+        if isinstance(self.target, Store):
+            return self.target._settings.uri
+        return self.target or default_uri()
 
     def __repr__(self) -> str:
         return redact(self.target) if isinstance(self.target, str) else repr(self.target)
@@ -67,7 +87,7 @@ def use_store(store: StoreLike | None) -> Iterator[Store]:
         store: A URI, a path or an open store. `None` yields the store that is in force already.
     """
     choice = choose_store(store)
-    opened = choice.store()
+    opened = choice.open()
     with _in_force(choice):
         yield opened
 

@@ -12,11 +12,21 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from .._store import LOSSLESS
+
 LOSSY = ("bfloat16", "int16", "int8")
 
 # A small leaf saves nothing, and is often the time or a parameter that everything depends on.
 _SMALLEST_LEAF = 1024
 _BLOCK = 64
+
+
+def check_compression(compression: str | None) -> None:
+    if compression is not None and compression not in (*LOSSLESS, *LOSSY):
+        raise ValueError(
+            f"compression is {compression!r}, but it must be None, lossless "
+            f"{' or '.join(map(repr, LOSSLESS))}, or lossy {', '.join(map(repr, LOSSY))}."
+        )
 
 
 def applies(aval: Any, codec: str | None, outer_ndim: int) -> bool:

@@ -13,16 +13,7 @@ from .._store import LOSSLESS, Layout, Leaf
 from .._tracing import compat
 from .._tracing.trees import from_physical, to_physical
 from . import lossy
-from .lossy import LOSSY
 from .marks import as_uniform
-
-
-def check_compression(compression: str | None) -> None:
-    if compression is not None and compression not in (*LOSSLESS, *LOSSY):
-        raise ValueError(
-            f"compression is {compression!r}, but it must be None, lossless "
-            f"{' or '.join(map(repr, LOSSLESS))}, or lossy {', '.join(map(repr, LOSSY))}."
-        )
 
 
 class Wire:

@@ -18,9 +18,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._bridge.channel import NO_RUN
 from .._bridge.marks import retype
 from .._bridge.shards import Shards
-from .._bridge.tickets import NO_RUN
 from .._tracing.cost import Work, loop_work
 from .._tracing.derivative import differentiate
 from .._tracing.op import Batching, Op, Vmapped

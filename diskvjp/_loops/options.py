@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from .._bridge.choice import Choice, StoreLike, choose_store
-from .._bridge.wire import check_compression
+from .._bridge.lossy import check_compression
 from .._planner import STRATEGIES
 from .._sizes import parse_size
 

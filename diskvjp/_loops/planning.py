@@ -54,7 +54,5 @@ def plan_of(loop: Loop) -> Plan:
         buffer_bytes=profile.buffer_bytes,
     )
     plan = choose_plan(problem, options.strategy, options.segment_length, options.memory_bytes)
-    _logger.info(
-        "Plan for a loop, with records in %s:\n%s", options.store.contents().runs.location, plan
-    )
+    _logger.info("Plan for a loop, with records in %s:\n%s", options.store.location, plan)
     return plan

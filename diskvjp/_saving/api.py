@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax.extend.core import valid_jaxtype
 
 from .._bridge.choice import Choice, StoreLike, choose_store
+from .._bridge.lossy import check_compression
 from .._bridge.shards import Shards
-from .._bridge.wire import check_compression
 from .._tracing.traits import Traits
 from .._tracing.trees import Tree, cotangent_types, types_of, zeros
 from .records import ADDRESS_WORDS
@@ -53,7 +53,7 @@ def save(tree: Any, *, store: StoreLike | None = None, compression: str | None =
     """
     check_compression(compression)
     choice = choose_store(store)
-    choice.contents()
+    choice.open()
     leaves, structure = jax.tree.flatten(tree)
     others = tuple((at, leaf) for at, leaf in enumerate(leaves) if not valid_jaxtype(leaf))
     arrays = tuple(jnp.asarray(leaf) for leaf in leaves if valid_jaxtype(leaf))

@@ -83,6 +83,8 @@ class Save(_Transfer):
 
     store: Choice
 
+    makes_handles = True
+
     def run(self, leaves: Tree) -> jax.Array:
         site = object()
         save = lambda shard, *arrays: [self._write(self.store.contents(), site, shard, arrays)]

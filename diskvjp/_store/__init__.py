@@ -4,7 +4,7 @@ This layer knows NumPy and backends, and nothing of JAX.
 """
 
 from .layout import LOSSLESS, Layout, Leaf
-from .profile import Profile
+from .profile import Profile, assumed_profile
 from .reader import Reader
 from .records import Run, Stats
 from .runs import Runs, warn
@@ -24,6 +24,7 @@ __all__ = [
     "Runs",
     "Stats",
     "Store",
+    "assumed_profile",
     "before_close",
     "find_contents",
     "open_store",

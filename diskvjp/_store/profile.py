@@ -2,6 +2,9 @@
 
 import dataclasses
 
+from .._backends import from_environment, typical_speed
+from .._sizes import parse_size
+
 
 @dataclasses.dataclass(frozen=True)
 class Profile:
@@ -13,3 +16,9 @@ class Profile:
     concurrency: int = 2
     max_bytes: int | None = None
     buffer_bytes: int | None = None
+
+
+def assumed_profile(uri: str) -> Profile:
+    """Return the profile that a store at a clean URI is likely to have, without opening it."""
+    limit = from_environment("DISKVJP_MAX_BYTES")
+    return Profile(*typical_speed(uri), parse_size(limit, "DISKVJP_MAX_BYTES") if limit else None)
