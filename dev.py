@@ -2,8 +2,14 @@
 
 python3 dev.py example [options of examples/fwi.py]
 python3 dev.py test [options of pytest]
+python3 dev.py fuzz [options of python -m fuzz]
 python3 dev.py benchmark [options of python -m benchmarks]
+python3 dev.py census [options of python -m census]
 python3 dev.py check
+python3 dev.py lock [--upgrade, or other options of uv pip compile]
+
+DISKVJP_VENV is the environment's folder (.venv); the census keeps its own two beside it.
+DISKVJP_LOCK names the environment's versions in locks/: newest (the default), oldest or lagging.
 """
 
 import hashlib
@@ -15,12 +21,12 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
 ENVIRONMENT = ROOT / os.environ.get("DISKVJP_VENV", ".venv")
-BIN = ENVIRONMENT / ("Scripts" if os.name == "nt" else "bin")
 
 # name: (the extra that it needs, its commands)
 TASKS = {
     "example": ("examples", [["python", "examples/fwi.py"]]),
     "test": ("test", [["pytest", "--numprocesses=auto", "--maxprocesses=8", "--dist=worksteal"]]),
+    "fuzz": ("test", [["python", "-m", "fuzz"]]),
     "benchmark": ("test", [["python", "-m", "benchmarks"]]),
     "check": (
         "dev",
@@ -34,30 +40,83 @@ TASKS = {
     ),
 }
 
+# name: the options that, with pyproject.toml and locks/NAME.in, make locks/NAME.txt
+TEST_LOCKS = {
+    "newest": ["--universal", "--extra=dev"],
+    "oldest": ["--extra=test"],
+    "lagging": ["--universal", "--extra=test"],
+}
+CENSUS_LOCKS = {"census-new": ["--universal"], "census-old": ["--universal"]}
 
-def run(program: str, *args: str) -> None:
-    if status := subprocess.call([BIN / program, *args], cwd=ROOT):
+
+def executable(program: str, environment: Path = ENVIRONMENT) -> Path:
+    return environment / ("Scripts" if os.name == "nt" else "bin") / program
+
+
+def run(program: str, *args: str, environment: Path = ENVIRONMENT) -> None:
+    if status := subprocess.call([executable(program, environment), *args], cwd=ROOT):
         sys.exit(status)
 
 
-def install(extra: str) -> None:
-    stamp = ENVIRONMENT / f"installed-{extra}"
-    wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes()).hexdigest()
-    if stamp.exists() and stamp.read_text() == wanted:
+def pip_install(*args: str, environment: Path = ENVIRONMENT) -> None:
+    if not any(executable("pip", environment).parent.glob("pip*")):
+        venv.create(environment, with_pip=True, symlinks=os.name != "nt")
+    run("python", "-m", "pip", "install", "--quiet", *args, environment=environment)
+
+
+def install(extra: str | None, lock_name: str, environment: Path = ENVIRONMENT) -> None:
+    """Install diskvjp with an extra, at a lock's versions; or with no extra, the whole lock."""
+    lock = ROOT / "locks" / f"{lock_name}.txt"
+    wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes() + lock.read_bytes()).hexdigest()
+    for stamp in environment.glob("installed-*"):
+        if stamp.read_text() != wanted:
+            stamp.unlink()
+    stamp = environment / f"installed-{extra or lock_name}"
+    if stamp.exists():
         return
-    print(f"Installing diskvjp[{extra}] in {ENVIRONMENT}", flush=True)
-    if not any(BIN.glob("pip*")):
-        venv.create(ENVIRONMENT, with_pip=True, symlinks=os.name != "nt")
-    run("python", "-m", "pip", "install", "--quiet", "--editable", f".[{extra}]")
+    print(f"Installing {f'diskvjp[{extra}]' if extra else lock_name} in {environment}", flush=True)
+    if extra:
+        pip_install(f"--constraint={lock}", "--editable", f".[{extra}]", environment=environment)
+    else:
+        pip_install("--no-deps", f"--requirement={lock}", environment=environment)
     stamp.write_text(wanted)
+
+
+def run_task(task: str, options: list[str]) -> None:
+    lock_name = os.environ.get("DISKVJP_LOCK") or "newest"
+    if lock_name not in TEST_LOCKS:
+        sys.exit(f"DISKVJP_LOCK is {lock_name!r}, but must be one of {', '.join(TEST_LOCKS)}.")
+    extra, commands = TASKS[task]
+    install(extra, lock_name)
+    for command in commands:
+        run(*command, *options)
+
+
+def run_census(options: list[str]) -> None:
+    for name in CENSUS_LOCKS:
+        environment = Path(f"{ENVIRONMENT}-{name}")
+        install(None, name, environment)
+        options = ["--python", name, str(executable("python", environment)), *options]
+    run("python", "-m", "census", *options, environment=environment)
+
+
+def write_locks(options: list[str]) -> None:
+    pip_install("uv")
+    for name, own_options in (TEST_LOCKS | CENSUS_LOCKS).items():
+        files = ["pyproject.toml", f"locks/{name}.in", f"--output-file=locks/{name}.txt"]
+        style = ["--quiet", "--no-annotate", "--custom-compile-command=python3 dev.py lock"]
+        run("uv", "pip", "compile", "--python-version=3.11", *files, *style, *own_options, *options)
 
 
 if __name__ == "__main__":
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit("diskvjp needs Python 3.11 or later.")
-    if len(sys.argv) < 2 or sys.argv[1] not in TASKS:
+    task, *options = sys.argv[1:] or [""]
+    if task == "lock":
+        write_locks(options)
+    elif task == "census":
+        run_census(options)
+    elif task in TASKS:
+        run_task(task, options)
+    else:
         sys.exit(__doc__)
-    extra, commands = TASKS[sys.argv[1]]
-    install(extra)
-    for command in commands:
-        run(*command, *sys.argv[2:])

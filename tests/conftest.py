@@ -1,6 +1,9 @@
 import collections
 import functools
 import os
+import re
+import zlib
+from pathlib import Path
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 # Compiling is most of the suite's time, and these programs are too small to gain from optimising.
@@ -15,6 +18,45 @@ pytest_plugins = ["servers"]
 pytest.register_assert_rewrite("checks")
 
 Place = collections.namedtuple("Place", "uri storage_options contents")
+
+
+def pytest_addoption(parser):
+    add = parser.getgroup("diskvjp").addoption
+    add("--both-strategies", action="store_true", help="run `either_strategy` cases with each")
+    add("--percent", type=int, default=100, help="run this share of the tests, always the same")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    percent = config.getoption("percent")
+    dropped = {item for item in items if zlib.crc32(item.nodeid.encode()) % 100 >= percent}
+    if not config.getoption("both_strategies"):
+        dropped.update(with_the_other_strategy(items))
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
+
+
+def with_the_other_strategy(items):
+    """Yield all but one strategy of each case that is marked `either_strategy`."""
+    files = collections.defaultdict(lambda: collections.defaultdict(list))
+    for item in items:
+        if item.get_closest_marker("either_strategy"):
+            others = {**item.callspec.params, "strategy": None}
+            files[item.path][item.originalname, repr(others)].append(item)
+    for cases in files.values():
+        for index, twins in enumerate(cases.values()):
+            # Simply taking turns would tie the strategy to a parameter that has two values.
+            del twins[index.bit_count() % len(twins)]
+            yield from twins
+
+
+def pytest_runtest_setup(item):
+    """Skip a `lagging` test only on a JAX newer than the one on which CI runs it."""
+    if item.get_closest_marker("lagging"):
+        limits = (Path(__file__).parents[1] / "locks" / "lagging.in").read_text()
+        newest = re.search(r"^jax<=(.*)$", limits, re.MULTILINE)[1]
+        if jax.__version_info__ > tuple(map(int, newest.split("."))):
+            pytest.skip(f"needs JAX {newest}: DISKVJP_LOCK=lagging python3 dev.py test -m lagging")
 
 
 @pytest.fixture(autouse=True)

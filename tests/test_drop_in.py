@@ -19,7 +19,6 @@ from checks import (
     settled,
     uses,
 )
-from flax import nnx
 from jax import lax
 from jax.experimental import io_callback
 
@@ -54,6 +53,7 @@ def test_undifferentiated_it_is_lax_scan(tmp_path):
     ],
     ids=["eager", "jit of grad", "grad of jit", "vmap"],
 )
+@pytest.mark.either_strategy
 def test_closed_over_tracers(transform, disk_scan, store):
     def loss(scan, model, indices, mask, key):
         def step(u, t):
@@ -119,6 +119,7 @@ def test_an_infinite_derivative_that_no_gradient_reaches_makes_no_nan(disk_scan,
 
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("length", [0, 1, 2, 3, 4, 13])
+@pytest.mark.either_strategy
 def test_lengths(length, reverse, disk_scan, store):
     def loss(scan, p, xs):
         carry, ys = scan(lambda c, x: (jnp.sin(c * p + x), c * x), p, xs, reverse=reverse)
@@ -133,8 +134,9 @@ def test_lengths(length, reverse, disk_scan, store):
 
 
 @pytest.mark.parametrize("unroll", [2, True, 0, 100])
+@pytest.mark.either_strategy
 def test_unroll(unroll, disk_scan, store):
-    make = lambda scan: jax.grad(loss_through(functools.partial(scan, unroll=unroll)))
+    make = lambda scan: jax.jit(jax.grad(loss_through(functools.partial(scan, unroll=unroll))))
     assert_matches(make, disk_scan, store, PARAMS)
 
 
@@ -168,6 +170,7 @@ def test_program_size_does_not_grow_with_length(disk_scan):
 
 @pytest.mark.parametrize("dtype", [np.float64, np.complex128])
 @pytest.mark.parametrize("scoped", [False, True], ids=["global", "scoped"])
+@pytest.mark.either_strategy
 def test_64_bits(dtype, scoped, disk_scan, store, request):
     def loss(scan, p):
         def step(c, _):
@@ -187,6 +190,7 @@ def test_64_bits(dtype, scoped, disk_scan, store, request):
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.float8_e4m3fn, jnp.float8_e5m2])
+@pytest.mark.either_strategy
 def test_narrow_floats(dtype, disk_scan, store):
     def loss(scan, p):
         step = lambda c, _: (jnp.sin(c.astype(np.float32) * p + 1).astype(dtype), None)
@@ -195,6 +199,7 @@ def test_narrow_floats(dtype, disk_scan, store):
     assert_matches(gradient_of(loss), disk_scan, store, jnp.asarray(PARAMS), tolerance=1e-2)
 
 
+@pytest.mark.either_strategy
 def test_equinox_module(disk_scan, store):
     cell = eqx.nn.GRUCell(2, 3, key=jax.random.key(0))
 
@@ -205,7 +210,10 @@ def test_equinox_module(disk_scan, store):
     assert_matches(make, disk_scan, store, cell)
 
 
+@pytest.mark.lagging
 def test_flax_modules(disk_scan, store):
+    from flax import nnx
+
     dense = nn.Dense(3)
     weights = dense.init(jax.random.key(0), PARAMS), nnx.Linear(3, 3, rngs=nnx.Rngs(0))
 
@@ -234,6 +242,7 @@ BODIES = {
 
 
 @pytest.mark.parametrize("body", BODIES)
+@pytest.mark.either_strategy
 def test_bodies(body, disk_scan, store):
     def loss(scan, p):
         return scan(lambda c, _: (BODIES[body](c, p), None), p, length=7)[0].sum()
@@ -322,6 +331,7 @@ def test_a_callback_without_result_fires_once_a_step(ordered, disk_scan, store):
     assert seen == [*range(7)] * 2
 
 
+@pytest.mark.either_strategy
 def test_as_a_replacement_for_lax_scan(disk_scan, store, monkeypatch):
     def loss(p):
         step = lambda c, x: (jnp.sin(c * p + x), None)
@@ -346,20 +356,24 @@ def test_as_a_replacement_for_lax_scan(disk_scan, store, monkeypatch):
     ],
     ids=["strict dtypes", "strict ranks", "leaks", "checks", "nans"],
 )
+@pytest.mark.either_strategy
 def test_under_strict_settings(setting, disk_scan, store):
     with setting(), uses(store):
         assert_close(jax.grad(loss_through(disk_scan))(PARAMS), plain_gradient())
 
 
+@pytest.mark.either_strategy
 def test_with_jit_disabled_it_is_a_python_loop(disk_scan, store):
     with jax.disable_jit():
         assert_close(jax.grad(loss_through(disk_scan))(PARAMS), plain_gradient())
     assert settled(store).records_written == 0
 
 
-def test_no_global_setting_changes(disk_scan):
+@pytest.mark.either_strategy
+def test_no_global_setting_changes(disk_scan, store):
     before = dict(jax.config.values)
-    jax.grad(loss_through(disk_scan))(PARAMS)
+    with uses(store):
+        jax.grad(loss_through(disk_scan))(PARAMS).block_until_ready()
     assert jax.config.values == before
 
 
