@@ -33,3 +33,4 @@ nav:
       - benchmarks.md
       - backends.md
       - architecture.md
+      - fuzzing.md

@@ -1,0 +1,178 @@
+"""Runs a program with plain JAX and with diskvjp, and says whether they agree.
+
+A difference is never let through. It is `wrong`, unless plain JAX can be shown to be no reference
+for this program; then it is counted as `reference failed`, with the reason.
+"""
+
+import re
+import traceback
+import warnings
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+import diskvjp
+
+from . import callers, loops, sides, stacks, trajectories
+from .drawing import Program, words
+from .rules import FORWARD_RULES
+
+FAMILIES = {"loops": loops, "trajectories": trajectories}
+VERDICTS = ("right", "refused", "reference failed", "wrong", "error")
+
+# An entry may be off by this share of itself, plus a tenth of this share of its array's largest.
+_TOLERANCE = {np.dtype("float32"): 1e-4, np.dtype("float64"): 1e-10}
+_NUDGE_ULPS = 8
+_MOST_BUDGETS = 6
+
+
+class Outcome(NamedTuple):
+    verdict: str
+    reason: str = ""  # The same for failures of one kind.
+    details: str = ""
+    used_store: bool = False
+
+    @property
+    def failed(self) -> bool:
+        return self.verdict in ("wrong", "error")
+
+
+def judge(program: Program) -> Outcome:
+    with jax.enable_x64(program["x64"]), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        if _scan_forgets_rules(program):
+            return Outcome("reference failed", "this JAX's scan forgets custom_jvp rules")
+        try:
+            expected = _run_plain(program)
+        except Exception as error:
+            return Outcome("reference failed", _summary(error), str(error))
+        with diskvjp.open_store("memory://") as store:
+            try:
+                actual = _run_ours(program, store)
+            except Exception as error:
+                return _judge_error(program, error)
+            store.flush()
+            used_store = store.stats().records_read > 0
+        return _judge_results(program, actual, expected)._replace(used_store=used_store)
+
+
+def _run(program: Program, side: sides.Side, as_written: bool, nudge: int = 0) -> Any:
+    """Return `(results, aux)`. Each `nudge` but 0 changes the last bits of the inputs."""
+    numbers, noise = np.random.default_rng(0), np.random.default_rng(nudge)
+    dtype = jax.dtypes.canonicalize_dtype(float)
+    ulps = bool(nudge) * _NUDGE_ULPS * np.finfo(dtype).eps
+    random = lambda shape: numbers.uniform(-1, 1, shape).astype(dtype)
+
+    def nudged(x: Any) -> np.ndarray:
+        factor = 1 + ulps * noise.choice([-1, 1], np.shape(x)) if x.dtype == dtype else 1
+        return np.asarray(x * factor, x.dtype)
+
+    function, args = FAMILIES[program["family"]].build(program, side, random)
+    function = stacks.transform(function, program["stack"], side.offload)
+    results = callers.call(function, jax.tree.map(nudged, args), program["caller"], as_written)
+    return jax.tree.map(np.asarray, results)
+
+
+def _modes(program: Program) -> list[str]:
+    return stacks.derivatives(program["stack"]) + callers.modes(program["caller"])
+
+
+def _run_plain(program: Program, as_written: bool = False, nudge: int = 0) -> Any:
+    most_steps = loops.most_steps(program) if "reverse" in _modes(program) else None
+    return _run(program, sides.plain(most_steps), as_written, nudge)
+
+
+def _run_ours(program: Program, store: diskvjp.Store) -> Any:
+    """Where the budget is refused, add to it what the error asks for. That gives tight plans."""
+    make_side = sides.offloaded if "offload" in words(program["stack"]) else sides.disk_loops
+    options = program["options"] | {"store": store}
+    for _ in range(_MOST_BUDGETS - 1):
+        try:
+            return _run(program, make_side(options), as_written=True)
+        except ValueError as error:
+            if not (least := _budget_asked_for(program, error)):
+                raise
+            options["memory"] = least + program["options"]["memory"] - 1
+    return _run(program, make_side(options), as_written=True)
+
+
+def _budget_asked_for(program: Program, error: Exception) -> int | None:
+    advice = re.search(r"Pass memory=(\d+)", str(error))
+    return int(advice[1]) if advice and "memory" in program["options"] else None
+
+
+def _scan_forgets_rules(program: Program) -> bool:
+    has_rules = FORWARD_RULES.keys() & set(words(program))
+    return bool(jax.__version_info__ < (0, 12) and has_rules and len(_modes(program)) > 1)
+
+
+def _judge_error(program: Program, error: Exception) -> Outcome:
+    """A refusal counts as one only if the program has what the manual names as its cause."""
+    used, modes = set(words(program)), _modes(program)
+    if _budget_asked_for(program, error):
+        return Outcome("refused", "the budget is too small")
+    if isinstance(error, NotImplementedError):
+        if "io_callback" in used and "io_callback" in str(error) and "reverse" in modes:
+            return Outcome("refused", "the body uses the result of an io_callback")
+        if "custom_vjp, clipping" in used and "not linear" in str(error) and len(modes) > 1:
+            return Outcome("refused", "reverse mode over a backward rule that is not linear")
+    try:
+        _run_plain(program, as_written=True)
+    except Exception as same:
+        return Outcome("reference failed", _summary(same), str(same))
+    return Outcome("error", _summary(error), "".join(traceback.format_exception(error)[-8:]))
+
+
+def _judge_results(program: Program, actual: Any, expected: Any) -> Outcome:
+    types = lambda tree: jax.tree.map(lambda leaf: f"{leaf.dtype}{list(leaf.shape)}", tree)
+    if types(actual) != types(expected):
+        return Outcome("wrong", "types differ", f"{types(actual)}, not {types(expected)}")
+    differences = list(_differences(actual, expected))
+    if not differences:
+        if all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(expected[0])):
+            return Outcome("right")
+        return Outcome("reference failed", "not finite; the finite entries agree")
+    if program["caller"] != ("jit",):
+        try:
+            as_written = _run_plain(program, as_written=True)
+        except Exception as error:
+            return Outcome("reference failed", _summary(error), str(error))
+        if any(_differences(as_written, expected)):
+            return Outcome("reference failed", "this caller changes plain JAX's result too")
+    for nudge in (1, 2):
+        if not any(_differences(actual, expected, _run_plain(program, nudge=nudge))):
+            return Outcome("reference failed", "ill conditioned", differences[0][1])
+    return Outcome("wrong", *differences[0])
+
+
+def _differences(actual: Any, expected: Any, nudged: Any = None) -> Iterator[tuple[str, str]]:
+    """Yield a reason and the worst entry of each array that differs by more than rounding.
+
+    With `nudged`, the expected results for slightly changed inputs, it may differ as they do.
+    """
+    others = map(jax.tree.leaves, (actual, expected if nudged is None else nudged))
+    for (path, want), got, moved in zip(jax.tree.leaves_with_path(expected), *others):
+        same = (got == want) | ((got != got) & (want != want))
+        error = np.ones(want.shape)
+        if want.dtype in _TOLERANCE:
+            finite = np.isfinite(want)
+            largest = lambda x, finite=finite: np.abs(x).max(initial=0, where=finite)
+            margin = _TOLERANCE[want.dtype] * (np.abs(want) + max(largest(want), 0.01) / 10)
+            error = np.nan_to_num(np.abs(got - want), nan=np.inf)
+            same |= finite & (error <= margin + 2 * largest(moved - want))
+            if path[0].idx == 0:  # JAX's derivatives turn 0 * NaN into NaN, which need not be kept.
+                same |= ~finite
+        if not same.all():
+            at = np.unravel_index(np.argmax(np.where(same, -1, error)), want.shape)
+            where = f"{jax.tree_util.keystr(path)} at {list(map(int, at))}"
+            yield (
+                "entries differ" if np.isfinite(got[at]) else "not finite",
+                f"{where} is {got[at]}, not {want[at]}; {np.sum(~same)} of {same.size} differ",
+            )
+
+
+def _summary(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {re.sub(r'[0-9]+', 'N', first_line)[:80]}"
