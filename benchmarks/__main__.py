@@ -2,14 +2,16 @@
 
 import argparse
 import json
+import shutil
 import tempfile
 from pathlib import Path
 
 from . import suites
 from .compression import compression
+from .speed import TARGETS, TITLE, speed
 
-USUAL = (suites.wave, suites.flow, suites.implicit, suites.tiny, suites.wave3d, suites.throttled)
-USUAL += (suites.backends, suites.while_loop, suites.flat, compression)
+USUAL = (speed, suites.wave, suites.flow, suites.implicit, suites.tiny, suites.wave3d)
+USUAL += (suites.throttled, suites.backends, suites.while_loop, suites.flat, compression)
 ON_REQUEST = (suites.beyond_ram, suites.accelerator)
 
 
@@ -18,6 +20,8 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("names", nargs="*", help=f"of {', '.join(known)} (default: all but the last two)")
+    add("--models", nargs="+", choices=TARGETS, default=[*TARGETS], help="for speed (default: all)")
+    add("--deepwave", metavar="PYTHON", help="a Python that has Deepwave, to race speed's wave")
     add("--folder", default=".", help="on the disk to be measured (default: here)")
     add("--rounds", type=int, default=3, help="timings of each method (default: 3)")
     add("--scale", type=float, default=1, help="of each loop's length; targets are for 1")
@@ -27,19 +31,24 @@ def main() -> None:
         parser.error(f"there is no benchmark {min(unknown)!r}")
     if args.rounds < 1 or not args.scale > 0 or not Path(args.folder).is_dir():
         parser.error("--rounds and --scale must be positive, and --folder must exist")
+    if args.deepwave and not shutil.which(args.deepwave):
+        parser.error(f"--deepwave must name a Python program, but {args.deepwave!r} cannot be run")
 
     with tempfile.TemporaryDirectory(prefix="benchmark-", dir=args.folder) as folder:
-        bench = suites.Bench(str(Path(folder).resolve()), args.rounds, args.scale)
+        folder = str(Path(folder).resolve())
+        bench = suites.Bench(folder, args.rounds, args.scale, args.models, args.deepwave)
         for suite in [known[name] for name in args.names] or USUAL:
             suite(bench)
             args.output.with_suffix(".json").write_text(json.dumps(bench.results, indent=1))
+    if TITLE not in bench.results:
+        return
     try:
         from .plot import plot
     except ImportError:
         print("\nInstall matplotlib to get a plot.")
     else:
-        if plot(bench.results, args.output.with_suffix(".png")):
-            print(f"\nPlot: {args.output.with_suffix('.png')}")
+        plot(bench.results[TITLE], args.output.with_suffix(".png"))
+        print(f"\nPlot: {args.output.with_suffix('.png')}")
 
 
 main()

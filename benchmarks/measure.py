@@ -7,34 +7,41 @@ import os
 import statistics
 import subprocess
 import sys
+from collections.abc import Iterable
 from typing import Any
+
+import numpy as np
 
 MIB = 2**20
 COMPILATIONS = 5
+MOST_COMPILE_RATIO = 3.5  # Our compile time over that of `lax.scan`.
 Row = dict[str, Any]
 
 
-def race(tasks: dict[str, Row], folder: str, rounds: int) -> dict[str, Row]:
-    """Return each task's figures. Only one worker is busy at any time."""
+def race(tasks: dict[str, Row], folder: str, rounds: int, alike: Iterable[str]) -> dict[str, Row]:
+    """Return each task's figures. Only one worker is busy at any time.
+
+    The tasks named in `alike` must give the same gradient.
+    """
     # Several workers share an accelerator, so none may take all of its memory at the start.
     env = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     command = [sys.executable, "-m", "benchmarks.worker"]
-    pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    files = {name: f"{folder}/gradient-{index}.npy" for index, name in enumerate(tasks)}
     rows, workers = {}, {}
     with contextlib.ExitStack() as stack:
         for name, task in tasks.items():
-            worker = stack.enter_context(subprocess.Popen(command, env=env, **pipes))
-            facts = _ask(worker, task | {"folder": folder})
-            if "skipped" in facts:
-                print(f"{name}: {facts['skipped']}")
+            worker = stack.enter_context(start(command, env))
+            facts = ask(worker, task | {"folder": folder, "gradient_file": files[name]})
+            if "does_not_fit" in facts:
+                print(f"{name}: {facts['does_not_fit']}")
             else:
-                rows[name], workers[name] = facts | {"task": task, "runs": []}, worker
+                rows[name], workers[name] = facts | {"runs": []}, worker
         for _ in range(rounds):
             for name, worker in workers.items():
-                rows[name]["runs"].append(_ask(worker, "run"))
+                rows[name]["runs"].append(ask(worker, "run"))
         # Last, so that it adds nothing to the peak RSS of a run.
         compiles = [
-            {name: _ask(worker, "compile")["seconds"] for name, worker in workers.items()}
+            {name: ask(worker, "compile")["seconds"] for name, worker in workers.items()}
             for _ in range(COMPILATIONS)
         ]
     for name, row in rows.items():
@@ -42,15 +49,26 @@ def race(tasks: dict[str, Row], folder: str, rounds: int) -> dict[str, Row]:
         runs = row.pop("runs")
         row |= {key: statistics.median(run[key] for run in runs) for key in runs[0]}
         row["all_seconds"] = [run["seconds"] for run in runs]
-        del row["task"]
+    check_gradients({name: np.load(files[name]) for name in alike if name in rows})
     return rows
 
 
-def check_gradients(rows: dict[str, Row]) -> None:
-    norms = {name: row["gradient_norm"] for name, row in rows.items()}
-    first = next(iter(norms.values()))
-    if not all(0 < norm < math.inf and abs(norm / first - 1) < 1e-2 for norm in norms.values()):
-        raise SystemExit(f"The methods disagree on the gradient's norm: {norms}")
+def check_gradients(gradients: dict[str, Any]) -> None:
+    """Each entry is that of the first gradient, to 1% of itself plus 0.1% of the largest."""
+    for name, gradient in gradients.items():
+        first = next(iter(gradients))
+        got, want = np.asarray(gradient), np.asarray(gradients[first])
+        largest = np.abs(want).max()
+        if not 0 < largest < math.inf:
+            raise SystemExit(f"The largest entry in the gradient of {first} is {largest}.")
+        if got.shape != want.shape:
+            raise SystemExit(f"The gradient of {name} has shape {got.shape}, not {want.shape}.")
+        if len(off := np.argwhere(~np.isclose(got, want, rtol=1e-2, atol=1e-3 * largest))):
+            at = tuple(off[0].tolist())
+            raise SystemExit(
+                f"The gradients of {name} and {first} differ in {len(off)} of {want.size} entries:"
+                f" at {at} they are {got[at]} and {want[at]}."
+            )
 
 
 def print_table(rows: dict[str, Row]) -> None:
@@ -78,7 +96,12 @@ def target(what: str, value: float, most: float = math.inf, least: float = -math
     print(f"- {what}: {value:.2f} ({', '.join(limits)}: {verdict})", flush=True)
 
 
-def _ask(worker: subprocess.Popen[str], message: Any) -> Row:
+def start(command: list[str], env: dict[str, str] | None = None) -> subprocess.Popen[str]:
+    pipe = subprocess.PIPE
+    return subprocess.Popen(command, env=env, stdin=pipe, stdout=pipe, text=True)
+
+
+def ask(worker: subprocess.Popen[str], message: Any) -> Row:
     assert worker.stdin and worker.stdout
     print(json.dumps(message), file=worker.stdin, flush=True)
     if not (answer := worker.stdout.readline()):

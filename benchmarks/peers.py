@@ -3,7 +3,7 @@
 import functools
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -20,35 +20,21 @@ def plain(step: Any, params: Any, init: Any, xs: Any) -> Any:
     return lax.scan(functools.partial(step, params), init, xs)
 
 
+def each_step(prevent_cse: bool) -> Rollout:
+    return lambda step, *rest: plain(jax.checkpoint(step, prevent_cse=prevent_cse), *rest)
+
+
 def nested(lengths: list[int]) -> Rollout:
     """Scans within scans, with `jax.checkpoint` between them. `lengths` go from the outside in."""
 
     def rollout(step: Any, params: Any, init: Any, xs: Any) -> Any:
-        def level(carry: Any, xs: Any) -> Any:
-            if xs.ndim == 0:
-                return step(params, carry, xs)
-            inner = level if xs.ndim == 1 else jax.checkpoint(level, prevent_cse=False)
-            return lax.scan(inner, carry, xs)
-
-        carry, ys = level(init, xs.reshape(lengths))
+        run = functools.partial(plain, step, params)
+        for _ in lengths[1:]:
+            run = functools.partial(lax.scan, jax.checkpoint(run, prevent_cse=False))
+        carry, ys = run(init, xs.reshape(*lengths, *xs.shape[1:]))
         return carry, jax.tree.map(lambda y: y.reshape(len(xs), *y.shape[len(lengths) :]), ys)
 
     return rollout
-
-
-def factorizations(length: int, levels: int) -> Iterator[list[int]]:
-    """Yield ways to write `length` as a product. Only the last factor may be 1."""
-    if levels == 1:
-        yield [length]
-        return
-    for first in range(2, length + 1):
-        if length % first == 0:
-            yield from ([first, *rest] for rest in factorizations(length // first, levels - 1))
-
-
-def leanest_nesting(length: int, levels: int, carry_bytes: int, residual_bytes: int) -> list[int]:
-    size = lambda lengths: sum(lengths[:-1]) * carry_bytes + lengths[-1] * residual_bytes
-    return min(factorizations(length, levels), key=size, default=[])
 
 
 def equinox(checkpoints: int) -> Rollout:

@@ -9,12 +9,11 @@ import tempfile
 import time
 from pathlib import Path
 
-from .measure import MIB, Row, check_gradients, print_table, race, target
+from .measure import MIB, MOST_COMPILE_RATIO, Row, print_table, race, target
 
 OURS = {"method": "diskvjp"}
 IN_MEMORY = {
     "nested checkpoint": {"method": "nested"},
-    "nested checkpoint, one more level": {"method": "nested", "extra_levels": 1},
     "Equinox": {"method": "equinox"},
 }
 SCAN = {"lax.scan": {"method": "lax.scan"}}
@@ -27,17 +26,23 @@ class Bench:
     folder: str
     rounds: int
     scale: float
+    models: list[str]  # Of `speed`.
+    deepwave_python: str | None
     results: dict[str, dict[str, Row]] = dataclasses.field(default_factory=dict)
 
     def race(
-        self, title: str, workload: str, tasks: dict[str, Row], rounds: int = 0, alike: bool = True
+        self,
+        title: str,
+        workload: str,
+        tasks: dict[str, Row],
+        rounds: int = 0,
+        alike: tuple[str, ...] | None = None,
     ) -> dict[str, Row]:
         print(f"\n## {title}\n", flush=True)
         common = {"workload": workload, "scale": self.scale}
         tasks = {name: common | task for name, task in tasks.items()}
-        rows = self.results[title] = race(tasks, self.folder, rounds or self.rounds)
-        if alike:
-            check_gradients(rows)
+        alike = tuple(tasks) if alike is None else alike
+        rows = self.results[title] = race(tasks, self.folder, rounds or self.rounds, alike)
         print_table(rows)
         return rows
 
@@ -71,7 +76,7 @@ def check_plan(rows: dict[str, Row], budget_mib: float) -> None:
         target(
             "compile time / lax.scan",
             ours["compile_seconds"] / rows["lax.scan"]["compile_seconds"],
-            3,
+            MOST_COMPILE_RATIO,
         )
 
 
@@ -148,15 +153,14 @@ def backends(bench: Bench) -> None:
 def while_loop(bench: Bench) -> None:
     tasks = {"diskvjp": {"method": "diskvjp while"}, "Equinox": {"method": "equinox while"}}
     tasks["diskvjp, a tenth of the steps"] = tasks["diskvjp"] | {"scale": bench.scale / 10}
-    rows = bench.race("While loop", "chain", tasks, alike=False)
-    check_gradients({name: rows[name] for name in ("diskvjp", "Equinox")})
+    rows = bench.race("While loop", "chain", tasks, alike=("diskvjp", "Equinox"))
     compare(rows, "Equinox", 1)
     _check_flat(rows["diskvjp, a tenth of the steps"], rows["diskvjp"])
 
 
 def flat(bench: Bench) -> None:
     tasks = {"diskvjp": OURS, "ten times the steps": OURS | {"scale": 10 * bench.scale}}
-    rows = bench.race("Navier-Stokes, longer", "flow", tasks, alike=False, rounds=1)
+    rows = bench.race("Navier-Stokes, longer", "flow", tasks, alike=(), rounds=1)
     _check_flat(*rows.values())
 
 
