@@ -5,15 +5,17 @@ python3 dev.py test [options of pytest]
 python3 dev.py fuzz [options of python -m fuzz]
 python3 dev.py benchmark [options of python -m benchmarks]
 python3 dev.py census [options of python -m census]
+python3 dev.py gpu [options of python -m benchmarks.gpu]
 python3 dev.py check
 python3 dev.py lock [--upgrade, or other options of uv pip compile]
 
-DISKVJP_VENV is the environment's folder (.venv); the census keeps its own two beside it.
+DISKVJP_VENV is the environment's folder (.venv); census and gpu keep their own beside it.
 DISKVJP_LOCK names the environment's versions in locks/: newest (the default), oldest or lagging.
 """
 
 import hashlib
 import os
+import platform
 import subprocess
 import sys
 import venv
@@ -47,6 +49,7 @@ TEST_LOCKS = {
     "lagging": ["--universal", "--extra=test"],
 }
 CENSUS_LOCKS = {"census-new": ["--universal"], "census-old": ["--universal"]}
+GPU_LOCKS = {"gpu": ["--python-platform=x86_64-manylinux_2_28"]}
 
 
 def executable(program: str, environment: Path = ENVIRONMENT) -> Path:
@@ -100,12 +103,21 @@ def run_census(options: list[str]) -> None:
     run("python", "-m", "census", *options, environment=environment)
 
 
+def run_gpu_check(options: list[str]) -> None:
+    if sys.version_info < (3, 12) or (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        sys.exit("The GPU check needs Python 3.12 or later on x86-64 Linux, though no GPU.")
+    environment = Path(f"{ENVIRONMENT}-gpu")
+    install(None, "gpu", environment)
+    run("python", "-m", "benchmarks.gpu", *options, environment=environment)
+
+
 def write_locks(options: list[str]) -> None:
     pip_install("uv")
-    for name, own_options in (TEST_LOCKS | CENSUS_LOCKS).items():
+    for name, own_options in (TEST_LOCKS | CENSUS_LOCKS | GPU_LOCKS).items():
+        python = f"--python-version={'3.12' if name in GPU_LOCKS else '3.11'}"
         files = ["pyproject.toml", f"locks/{name}.in", f"--output-file=locks/{name}.txt"]
         style = ["--quiet", "--no-annotate", "--custom-compile-command=python3 dev.py lock"]
-        run("uv", "pip", "compile", "--python-version=3.11", *files, *style, *own_options, *options)
+        run("uv", "pip", "compile", python, *files, *style, *own_options, *options)
 
 
 if __name__ == "__main__":
@@ -116,6 +128,8 @@ if __name__ == "__main__":
         write_locks(options)
     elif task == "census":
         run_census(options)
+    elif task == "gpu":
+        run_gpu_check(options)
     elif task in TASKS:
         run_task(task, options)
     else:
