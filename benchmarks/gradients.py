@@ -26,6 +26,11 @@ def lower_gradient(workload: Workload, rollout: peers.Rollout) -> Lowered:
     return jax.jit(jax.grad(functools.partial(workload.loss, rollout))).lower(workload.params)
 
 
+@functools.lru_cache(maxsize=1)  # The last setting that a search tries is often the one it takes.
+def compile_gradient(workload: Workload, rollout: peers.Rollout) -> Compiled:
+    return lower_gradient(workload, rollout).compile()
+
+
 def compile_afresh(workload: Workload, rollout: peers.Rollout) -> tuple[Compiled, float]:
     """Return the gradient, and the seconds that tracing and compiling it took."""
     jax.clear_caches()

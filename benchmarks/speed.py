@@ -23,8 +23,8 @@ from . import peers, tuning, workloads
 from .gradients import (
     budgeted_bytes,
     compile_afresh,
+    compile_gradient,
     describe,
-    lower_gradient,
     ours,
     plan_for,
     temporary_bytes,
@@ -98,7 +98,7 @@ def _checkpointing_peers(workload: Workload) -> Iterator[Entrant]:
         print(f"Equinox: {error}")
     for method, tuned in settings.items():
         for rollout, setting in tuned:
-            yield _entrant(workload, method, setting, lower_gradient(workload, rollout).compile())
+            yield _entrant(workload, method, setting, compile_gradient(workload, rollout))
 
 
 @contextlib.contextmanager

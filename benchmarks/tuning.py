@@ -4,10 +4,8 @@ import math
 import timeit
 from collections.abc import Callable, Iterator
 
-import jax
-
 from . import peers
-from .gradients import budgeted_bytes, lower_gradient, temporary_bytes
+from .gradients import budgeted_bytes, compile_gradient, temporary_bytes
 from .workloads import Workload
 
 Tuned = tuple[peers.Rollout, str]  # With its setting, as printed.
@@ -46,9 +44,8 @@ def nesting(lengths: list[int]) -> Tuned:
 
 def fastest_nesting(workload: Workload) -> Tuned:
     """Time nestings that fit: with the fewest levels, each of which costs a sweep, and one more."""
-    carry = jax.eval_shape(workload.start, workload.params)
-    carry_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(carry))
-    step_bytes = temporary_bytes(lower_gradient(workload, peers.plain).compile()) / workload.length
+    carry_bytes = workload.carry_bytes
+    step_bytes = temporary_bytes(compile_gradient(workload, peers.plain)) / workload.length
     estimate = lambda lengths: sum(lengths[:-1]) * carry_bytes + lengths[-1] * step_bytes
 
     timed, fewest_levels = [], math.inf
@@ -61,7 +58,7 @@ def fastest_nesting(workload: Workload) -> Tuned:
         for lengths in candidates + [
             leanest for leanest in by_size[:1] if leanest not in candidates
         ]:
-            compiled = lower_gradient(workload, peers.nested(lengths)).compile()
+            compiled = compile_gradient(workload, peers.nested(lengths))
             if budgeted_bytes(workload, compiled) <= workload.budget_bytes:
                 run = lambda compiled=compiled: compiled(workload.params).block_until_ready()
                 count, seconds = timeit.Timer(run).autorange()
@@ -74,11 +71,11 @@ def fastest_nesting(workload: Workload) -> Tuned:
 
 def most_checkpoints(workload: Workload, make: Callable[[int], peers.Rollout]) -> Tuned:
     """Extrapolate from two small counts, and lower the count until it fits."""
-    need = lambda count: budgeted_bytes(workload, lower_gradient(workload, make(count)).compile())
-    budget, few, more = workload.budget_bytes, need(4), need(8)
+    need = lambda rollout: budgeted_bytes(workload, compile_gradient(workload, rollout))
+    budget, few, more = workload.budget_bytes, need(make(4)), need(make(8))
     count = min(workload.length, 4 + 4 * (budget - few) // max(1, more - few))
-    while count > 0 and (needed := need(count)) > budget:
+    while count > 0 and (needed := need(rollout := make(count))) > budget:
         count = min(count - 1, count * budget // needed)
     if count < 1:
         raise DoesNotFitError("one checkpoint does not fit the budget")
-    return make(count), f"{count} checkpoints"
+    return rollout, f"{count} checkpoints"

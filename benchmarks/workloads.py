@@ -17,7 +17,7 @@ def _mean_square(carry: Any, ys: Any) -> jax.Array:
     return sum((leaf**2).mean() for leaf in jax.tree.leaves(ys) or jax.tree.leaves(carry))
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Workload:
     """`step(params, carry, x) -> (carry, y)`, from `start(params)`, over `xs`, into `misfit`."""
 
@@ -32,6 +32,11 @@ class Workload:
     @property
     def length(self) -> int:
         return len(self.xs)
+
+    @property
+    def carry_bytes(self) -> int:
+        leaves = jax.tree.leaves(jax.eval_shape(self.start, self.params))
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)
 
     def loss(self, rollout: Callable[..., Any], params: Any) -> jax.Array:
         return self.misfit(*rollout(self.step, self.unpack(params), self.start(params), self.xs))
