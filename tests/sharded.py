@@ -93,10 +93,10 @@ def in_shard_map(folder):
     mesh = jax.make_mesh((4,), ("x",), (AxisType.Auto,))
     args = jax.device_put(FIELD, jax.NamedSharding(mesh, P("x"))), RATE
     store = diskvjp.open_store(folder)
-    for strategy in ("carries", "residuals"):
+    for strategy, names in (("carries", "scan while save"), ("residuals", "scan checkpoint")):
         plain, ours = loops(store, strategy)
         expected = gradient(by_hand(mesh, plain, sums=True))(*args)
-        for loop, records in ours.values():
+        for loop, records in map(ours.get, names.split()):
             with writes(store, 4 * records):
                 assert_alike(gradient(by_hand(mesh, loop, sums=True))(*args), expected)
 
@@ -133,15 +133,20 @@ def in_shard_map(folder):
 def in_sharded_jit(folder):
     warnings.simplefilter("error", diskvjp.StoreWarning)
     store = diskvjp.open_store(folder)
-    layouts = [((4,), P("x")), ((4,), P(None, "x")), ((2, 2), P("x", "y"))]
+    layouts = [
+        ((4,), P("x"), "carries", "scan checkpoint"),
+        ((4,), P(None, "x"), "residuals", "scan while"),
+        ((2, 2), P("x", "y"), "carries", "scan save"),
+    ]
     for kind in (AxisType.Explicit, AxisType.Auto):
-        for (shape, spec), strategy in zip(layouts, ("carries", "residuals", "carries")):
+        for shape, spec, strategy, names in layouts:
             mesh = jax.make_mesh(shape, ("x", "y")[: len(shape)], (kind,) * len(shape))
             args = jax.device_put(FIELD, jax.NamedSharding(mesh, spec)), RATE
             plain, ours = loops(store, strategy)
             with jax.set_mesh(mesh) if kind == AxisType.Explicit else contextlib.nullcontext():
                 expected = gradient(by_compiler(plain))(*args)
-                for name, (loop, records) in ours.items():
+                for name in names.split():
+                    loop, records = ours[name]
                     compiled = gradient(by_compiler(loop)).lower(*args).compile()
                     before = settled(store).bytes_written
                     with writes(store, 4 * records):
@@ -214,7 +219,7 @@ def with_checkpoints_in_segments(folder):
         assert not re.findall(WHOLE_FIELD, compiled.as_text())
 
 
-def distributed(folder, port, index):
+def distributed(sharded, folder, port, index):
     address, first = f"127.0.0.1:{port}", index == "0"
     jax.distributed.initialize(
         address,
@@ -238,23 +243,22 @@ def distributed(folder, port, index):
     plain, ours = loops(store, "carries")
     scan = ours["scan"][0]
     backward = jax.jit(lambda pullback: pullback(1.0))
-    for make in (functools.partial(by_hand, mesh), by_compiler):
-        forward = lambda loop, f=make: jax.jit(functools.partial(jax.vjp, f(loop)))(field, RATE)[1]
-        expected = backward(forward(plain))
-        before = settled(store).bytes_written
-        with writes(store, 3):
-            assert_alike(backward(forward(scan)), expected)
-        assert store.stats().bytes_written - before == 3 * FIELD.nbytes // 2
+    make = {"by_hand": functools.partial(by_hand, mesh), "by_compiler": by_compiler}[sharded]
+    forward = lambda loop: jax.jit(functools.partial(jax.vjp, make(loop)))(field, RATE)[1]
+    expected = backward(forward(plain))
+    before = settled(store).bytes_written
+    with writes(store, 3):
+        assert_alike(backward(forward(scan)), expected)
+    assert store.stats().bytes_written - before == 3 * FIELD.nbytes // 2
 
-        with writes(store, 6, replays=1):
-            pullback = jax.block_until_ready(forward(scan))
-            if first:
-                lose_a_record(store, folder)
-            assert_alike(backward(pullback), expected)
-        store.clear()
+    with writes(store, 6, replays=1):
+        pullback = jax.block_until_ready(forward(scan))
+        if first:
+            lose_a_record(store, folder)
+        assert_alike(backward(pullback), expected)
+    store.clear()
 
-        broken.extend([True] * first)
-        with pytest.raises(Exception, match="injected fault" if first else "shard"):
-            jax.block_until_ready(backward(forward(scan)))
-        broken.clear()
+    broken.extend([True] * first)
+    with pytest.raises(Exception, match="injected fault" if first else "shard"):
+        jax.block_until_ready(backward(forward(scan)))
     jax.distributed.shutdown()

@@ -28,11 +28,14 @@ def checkpoint(store, strategy):
         *("hessian", "reverse over reverse", "in checkpoint", "in scan", "in cond, vmap of grad"),
     ],
 )
+@pytest.mark.either_strategy
 def test_transformations(name, checkpoint, store):
     transform, recordings, replays = TABLE[name]
-    assert_close(jax.jit(transform(checkpoint(block)))(PARAMS), transform(block)(PARAMS))
+    actual = jax.jit(transform(checkpoint(block)))(PARAMS)
+    assert_close(actual, jax.jit(transform(block))(PARAMS))
     stats = settled(store)
     assert (stats.records_written, stats.replays) == (recordings, replays)
+    assert (stats.records_read > 0) == (recordings != 0)
 
 
 def test_pytrees_keywords_static_arguments_and_closures(checkpoint, store):

@@ -57,7 +57,7 @@ def run(tmp_path, bytecode):
         assert "Warning" not in result.stderr
         report = Report(result.stdout)
         assert report["records written"][0] > 0
-        assert not list((tmp_path / "store").rglob("*"))
+        assert not list((tmp_path / store).rglob("*"))
         return report
 
     return run
@@ -84,21 +84,17 @@ def test_fwi_recovers_its_own_model(run, tmp_path):
     assert_is_picture(tmp_path / "fwi.png")
 
 
-def test_fwi_reads_velocity_files(run, tmp_path):
+def test_fwi_reads_velocity_files_and_writes_to_zarr(run, tmp_path):
     write_velocities(tmp_path)
     files = "--velocity true.bin --start start.bin --shape 64 40 --spacing 10 --output block.png"
-    report = run("fwi.py", *files.split(), "--strategy", "residuals")
+    options = "--strategy residuals --compression zstd"
+    report = run("fwi.py", *files.split(), *options.split(), store="records.zarr")
+    assert re.search(r"zarr://.*records\.zarr", report.text)
     assert "32 x 20 cells" in report.text
     assert report["velocity error"][0] == pytest.approx(200 * np.sqrt(240 / 2560), abs=0.1)
     assert report.ratio("velocity error") < 0.95
     assert report.ratio("misfit") < 0.5
     assert_is_picture(tmp_path / "block.png")
-
-
-def test_fwi_on_zarr(run):
-    report = run("fwi.py", "--compression", "zstd", store="records.zarr")
-    assert report.ratio("misfit") < 0.3
-    assert re.search(r"zarr://.*records\.zarr", report.text)
 
 
 def test_fwi_on_s3(run, s3):

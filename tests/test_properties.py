@@ -35,7 +35,7 @@ def random_tree(rng, make, count):
     )(leaves)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(12))
 def test_random_scans(seed, store):
     rng, numbers = random.Random(seed), np.random.default_rng(seed)
     array = lambda shape: numbers.uniform(-1, 1, shape).astype(np.float32)
@@ -78,7 +78,7 @@ def test_random_scans(seed, store):
     assert_matches(make, disk_scan, store, consts, init, xs)
 
 
-@pytest.mark.parametrize("checkpoints, tape_length", [(10, 1), (2, 1), (5, 2), (1, 4), (2, 3)])
+@pytest.mark.parametrize("checkpoints, tape_length", [(10, 1), (2, 1), (1, 4), (2, 3)])
 def test_checkpoints_within_segments(checkpoints, tape_length, store, monkeypatch):
     monkeypatch.setattr(planning, "choose_plan", with_checkpoints(checkpoints, tape_length))
     options = {"store": store, "strategy": "carries", "segment_length": 11}

@@ -18,8 +18,12 @@ def test_four_devices(scenario, tmp_path):
     assert files_under(tmp_path) == []
 
 
-@pytest.mark.parametrize("folders", [("a", "b"), ("shared", "shared")], ids=["apart", "shared"])
-def test_two_processes(folders, tmp_path):
+@pytest.mark.parametrize(
+    "sharded, folders",
+    [("by_hand", ("a", "b")), ("by_compiler", ("shared", "shared"))],
+    ids=["apart", "shared"],
+)
+def test_two_processes(sharded, folders, tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -27,7 +31,7 @@ def test_two_processes(folders, tmp_path):
     # In JAX 0.12.1, CPU collectives hang if only one process loads its program from the cache.
     env = {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_COMPILATION_CACHE": "false"}
     processes = [
-        start_python(code, tmp_path / folder, port, index, env=env)
+        start_python(code, sharded, tmp_path / folder, port, index, env=env)
         for index, folder in enumerate(folders)
     ]
     try:

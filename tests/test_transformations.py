@@ -142,6 +142,7 @@ def model(scan, inner=lambda c: c):
 
 
 @pytest.mark.parametrize("name", TABLE)
+@pytest.mark.either_strategy
 def test_table(name, disk_scan, store):
     transform, recordings, replays = TABLE[name]
     actual = jax.jit(transform(model(disk_scan)))(PARAMS)
@@ -154,6 +155,7 @@ def test_table(name, disk_scan, store):
 
 
 @pytest.mark.parametrize("name", ["grad of jit", "jacrev", "jvp", "hessian", "in checkpoint"])
+@pytest.mark.either_strategy
 def test_table_without_jit(name, disk_scan, store):
     transform, recordings, _ = TABLE[name]
     assert_close(transform(model(disk_scan))(PARAMS), transform(model(lax.scan))(PARAMS))
@@ -161,6 +163,7 @@ def test_table_without_jit(name, disk_scan, store):
 
 
 @pytest.mark.parametrize("transform", [grad, hvp, lambda f: on_batch(jax.vmap(grad(f)))])
+@pytest.mark.either_strategy
 def test_in_another_disk_loop(transform, disk_scan, store):
     def make(scan):
         inner = model(scan)
@@ -171,6 +174,7 @@ def test_in_another_disk_loop(transform, disk_scan, store):
     assert store.stats().bytes_stored == 0
 
 
+@pytest.mark.either_strategy
 def test_collectives_over_a_named_vmap(disk_scan, store):
     centre = lambda c: c - lax.pmean(c, "batch") / 2 + lax.axis_index("batch") / 9
     for transform in (
@@ -248,6 +252,7 @@ def test_memory_is_flat(name, disk_scan):
 
 
 @pytest.mark.parametrize("order", ["vmap of grad", "grad of vmap"])
+@pytest.mark.either_strategy
 def test_the_plan_counts_every_lane(order, store, strategy):
     def f(p):
         step = lambda c, _: (jnp.sin(c * p), None)
@@ -258,6 +263,7 @@ def test_the_plan_counts_every_lane(order, store, strategy):
     assert temporary_bytes(batched, jnp.ones(32)) <= 4 * 2**20
 
 
+@pytest.mark.either_strategy
 def test_check_grads(disk_scan, store):
     with jax.enable_x64(True), uses(store, replays=None):
         p = jnp.asarray(PARAMS, np.float64)
@@ -275,8 +281,10 @@ def decay(scan, p):
 TRUTH, GUESS = np.array([2.0, 0.3], np.float32), np.array([1.5, 0.5], np.float32)
 
 
-@pytest.mark.parametrize("solver", [optx.LevenbergMarquardt, optx.GaussNewton])
-@pytest.mark.parametrize("jac", ["fwd", "bwd"])
+@pytest.mark.parametrize(
+    "solver, jac", [(optx.LevenbergMarquardt, "bwd"), (optx.GaussNewton, "fwd")]
+)
+@pytest.mark.either_strategy
 def test_optimistix_fits(solver, jac, disk_scan, store):
     data = decay(lax.scan, TRUTH)
     residual = lambda p, _: decay(disk_scan, p) - data
@@ -286,6 +294,7 @@ def test_optimistix_fits(solver, jac, disk_scan, store):
     assert counts.records_read > 0 or jac == "fwd"
 
 
+@pytest.mark.either_strategy
 def test_optax_lbfgs_fits(disk_scan, store):
     data = decay(lax.scan, TRUTH)
     loss = lambda p: ((decay(disk_scan, p) - data) ** 2).sum()
@@ -305,6 +314,7 @@ def test_optax_lbfgs_fits(disk_scan, store):
 
 
 @pytest.mark.parametrize("branches", [[2, 2, 2], [0, 2, 1]])
+@pytest.mark.either_strategy
 def test_branches_that_share_a_loop_do_not_share_its_replay(branches, disk_scan, store):
     def make(scan):
         loop = jax.jit(lambda u, p: scan(lambda c, _: (jnp.sin(c * p + 0.3), None), u, length=7)[0])

@@ -67,12 +67,14 @@ TABLE = {
 
 
 @pytest.mark.parametrize("name", TABLE)
+@pytest.mark.either_strategy
 def test_table(name, disk_while, store):
     transform, p = TABLE[name]
     make = lambda loop: jax.jit(transform(functools.partial(growth, loop)))
     assert_matches(make, disk_while, store, p, plain=bounded_while)
 
 
+@pytest.mark.either_strategy
 def test_values_and_forward_mode_write_nothing(disk_while, store):
     for transform, p in [(jax.jit, PARAMS), (jax.jacfwd, PARAMS), (jax.vmap, BATCH)]:
         run = lambda loop, f=transform, p=p: f(functools.partial(growth, loop))(p)
@@ -97,6 +99,7 @@ def test_lanes_share_a_constant_and_finished_ones_leak_no_nan(disk_while, store)
     assert_matches(make, disk_while, store, 0.3, plain=bounded_while)
 
 
+@pytest.mark.either_strategy
 def test_a_condition_that_all_lanes_share(disk_while, store):
     def loss(loop, p):
         step = lambda state: (state[0] + 1, jnp.sin(state[1] * p))
@@ -107,6 +110,7 @@ def test_a_condition_that_all_lanes_share(disk_while, store):
         assert_matches(make, disk_while, store, BATCH, plain=bounded_while)
 
 
+@pytest.mark.either_strategy
 def test_a_quadrature_that_stops_on_a_tolerance(disk_while, store):
     def integral(loop, rate):
         def add_panel(state):
@@ -145,6 +149,7 @@ def python_fori(lower, upper, body, init):
 
 @pytest.mark.parametrize("bounds", [(0, 7), (-2, 2), (3, 3), (5, 1)])
 @pytest.mark.parametrize("traced", [False, True])
+@pytest.mark.either_strategy
 def test_fori(bounds, traced, disk_fori, store):
     gradient = jax.value_and_grad(functools.partial(sweep, disk_fori))
     actual = (jax.jit(gradient) if traced else gradient)(PARAMS, *bounds)
@@ -160,6 +165,7 @@ def test_fori_with_a_bound_in_each_lane(disk_fori, store):
     assert settled(store).records_written == 3
 
 
+@pytest.mark.either_strategy
 def test_errors_are_those_of_lax(disk_while, disk_fori):
     with pytest.raises(TypeError, match="cond_fun must return a boolean scalar"):
         disk_while(lambda x: x, lambda x: x, 1.0)
@@ -176,6 +182,7 @@ def test_a_short_loop_writes_only_the_steps_that_it_took(store):
     assert settled(store).bytes_written == 4 * PARAMS.nbytes
 
 
+@pytest.mark.either_strategy
 def test_in_a_disk_scan_under_vmap_every_record_is_read(disk_while, disk_scan, store):
     def make(loops):
         scan, loop = loops
