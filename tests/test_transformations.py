@@ -220,17 +220,20 @@ def python_loop(step, carry, xs):
 
 
 @pytest.mark.parametrize("body", UNTRUE_DERIVATIVES)
+@pytest.mark.either_strategy
 def test_forward_over_reverse_with_custom_rules(body, disk_scan, store):
     make = lambda scan: jax.jit(hvp(model(scan, UNTRUE_DERIVATIVES[body])))
     assert_matches(make, disk_scan, store, PARAMS, plain=python_loop)
 
 
 @pytest.mark.parametrize("body", ["scaled", "surrogate"])
+@pytest.mark.either_strategy
 def test_reverse_over_reverse_assumes_no_symmetry(body, disk_scan, store):
     make = lambda scan: jax.jit(jax.jacrev(grad(model(scan, UNTRUE_DERIVATIVES[body]))))
-    assert_matches(make, disk_scan, store, PARAMS, plain=python_loop)
     hessian = make(python_loop)(PARAMS)
     assert not np.allclose(hessian, hessian.T, rtol=0.01)
+    with uses(store):
+        assert_close(make(disk_scan)(PARAMS), hessian)
 
 
 def test_reverse_over_a_nonlinear_backward_rule_runs_in_memory(disk_scan, store):
