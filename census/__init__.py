@@ -1,0 +1,1 @@
+"""Public simulators under `offload`, unedited, each used as its own tutorial uses it."""

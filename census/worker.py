@@ -1,0 +1,20 @@
+"""Measures one case in a process of its own, as simulators change JAX's settings.
+
+The result goes to a file, as they also print.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import diskvjp
+
+from . import measure
+from .catalog import CASES
+
+if __name__ == "__main__":
+    task = json.loads(sys.argv[1])
+    case, result = CASES[task.pop("name")], Path(task.pop("result"))
+    function = getattr(measure, task.pop("function"))
+    with diskvjp.open_store(result.parent / "records") as store:
+        result.write_text(json.dumps(function(case, store, **task)))
