@@ -44,7 +44,7 @@ TASKS = {
 
 # name: the options that, with pyproject.toml and locks/NAME.in, make locks/NAME.txt
 TEST_LOCKS = {
-    "newest": ["--universal", "--extra=dev"],
+    "newest": ["--universal", "--extra=dev", "--extra=emulators"],
     "oldest": ["--extra=test"],
     "lagging": ["--universal", "--extra=test"],
 }

@@ -6,8 +6,8 @@ import time
 from typing import Any
 
 import diskvjp
+from diskvjp._backends.files import NpyBackend
 from diskvjp._backends.local import LocalFolder
-from diskvjp._backends.npy import NpyBackend
 
 
 class Throttled(NpyBackend):

@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if args.command == "bench":
             _bench(uri, parse_size(args.size, "--size"))
             return 0
-        with contextlib.closing(open_folder(uri, {})) as folder:
+        with contextlib.closing(open_folder(uri, {}, OPENING_SECONDS)) as folder:
             with folder.promptly(OPENING_SECONDS):
                 scratches = find_scratches(folder)
             if args.command == "ls":
@@ -85,8 +85,8 @@ def _survey(scratch: Scratch) -> _Survey | None:
     """Look into a scratch folder, or return `None` if it is another user's."""
     try:
         runs = scratch.runs()
-        files = scratch.marks() + [file for run in runs.values() for file in run]
-        return _Survey(*scratch.owner(), runs, files)
+        files = scratch.owner_files() + [file for run in runs.values() for file in run]
+        return _Survey(*scratch.owner(time.time()), runs, files)
     except PermissionError:
         return None
 

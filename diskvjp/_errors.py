@@ -1,5 +1,7 @@
 """The errors and warnings that diskvjp adds to Python's and JAX's own."""
 
+import warnings
+
 
 class StoreError(OSError):
     """A store cannot be opened, cannot take a record, or cannot give one back.
@@ -10,3 +12,7 @@ class StoreError(OSError):
 
 class StoreWarning(UserWarning):
     """Something about a store costs time or space. Results are still right."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, StoreWarning, stacklevel=2)

@@ -57,7 +57,7 @@ class S3:
 @contextlib.contextmanager
 def moto_server():
     """Run moto in a subprocess, and give an `S3`."""
-    (port,) = _free_ports(1)
+    (port,) = free_ports(1)
     with _serve(
         [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)], port
     ) as s3:
@@ -72,7 +72,7 @@ def seaweedfs_server(weed):
         for part in ("s3", "master", "volume", "filer")
         for kind in ("", ".grpc")
     ]
-    ports = _free_ports(len(names))
+    ports = free_ports(len(names))
     with tempfile.TemporaryDirectory() as folder:
         command = [weed, "server", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"]
         command += ["-master.telemetry=false", "-master.volumeSizeLimitMB=1024", "-volume.max=0"]
@@ -100,7 +100,7 @@ def s3(s3_server):
     return dataclasses.replace(s3_server, prefix=f"test-{uuid.uuid4().hex}")
 
 
-def _free_ports(count):
+def free_ports(count):
     # Below the range from which the kernel gives ports to the servers' own outgoing connections.
     ports = set()
     while len(ports) < count:
@@ -124,33 +124,37 @@ def _serve(command, port):
         aws_secret_access_key=SECRET,
         config=botocore.config.Config(retries={"total_max_attempts": 1}),
     )
-    env = os.environ | {"AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET}
-    with tempfile.TemporaryFile() as log, contextlib.closing(client):
-        process = subprocess.Popen(command, env=env, stdout=log, stderr=log)
-        try:
-            deadline = time.monotonic() + 90
-            while not _takes_writes(client):
-                if process.poll() is not None or time.monotonic() > deadline:
-                    log.seek(0)
-                    raise RuntimeError(
-                        f"{command[0]} did not start:\n{log.read()[-2000:].decode()}"
-                    )
-                time.sleep(0.1)
-            yield S3(endpoint_url, client)
-        finally:
-            process.kill()
-            process.wait()
 
-
-def _takes_writes(client):
-    from botocore.exceptions import BotoCoreError, ClientError
-
-    try:
-        with contextlib.suppress(ClientError):  # An earlier attempt may have made it.
+    def write():
+        with contextlib.suppress(botocore.exceptions.ClientError):  # It may have been made.
             client.create_bucket(Bucket=BUCKET)
         for _ in range(3):  # A new SeaweedFS takes one write, and then stalls for 15 seconds.
             client.put_object(Bucket=BUCKET, Key="ready", Body=b"ready")
         client.delete_object(Bucket=BUCKET, Key="ready")
-    except (BotoCoreError, ClientError):
-        return False
-    return True
+
+    keys = {"AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET}
+    with contextlib.closing(client), running(command, write, **keys):
+        yield S3(endpoint_url, client)
+
+
+@contextlib.contextmanager
+def running(command, probe, **env):
+    """Run a server, which is ready once `probe()` returns."""
+    with tempfile.TemporaryFile() as log:
+        process = subprocess.Popen(command, env=os.environ | env, stdout=log, stderr=log)
+        try:
+            deadline = time.monotonic() + 90
+            while True:
+                try:
+                    probe()
+                    break
+                except Exception as error:
+                    if process.poll() is not None or time.monotonic() > deadline:
+                        log.seek(0)
+                        output = log.read()[-2000:].decode()
+                        raise RuntimeError(f"{command[0]} did not start:\n{output}") from error
+                time.sleep(0.1)
+            yield
+        finally:
+            process.kill()
+            process.wait()

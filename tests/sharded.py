@@ -5,6 +5,7 @@ import functools
 import itertools
 import os
 import re
+import time
 import warnings
 
 import jax
@@ -17,6 +18,7 @@ from jax import P, lax
 from jax.sharding import AxisType
 
 import diskvjp
+from diskvjp._bridge import shards
 from diskvjp._loops import planning
 
 FIELD = np.linspace(0, 1, 8 * 16, dtype=np.float32).reshape(8, 16)
@@ -201,6 +203,11 @@ def with_faults(folder):
         reads.clear()
         assert_alike(backward(forward(ours["scan"][0])), expected)
         store.clear()
+
+    shards._LONG_WAIT_SECONDS = 0.05
+    slow = hooked_store(folder, lambda method, _: method == "read" and time.sleep(0.2))
+    with pytest.warns(diskvjp.StoreWarning, match="xla_cpu_collective_call_terminate_timeout"):
+        assert_alike(backward(forward(loops(slow, "carries")[1]["scan"][0])), expected)
 
 
 def with_checkpoints_in_segments(folder):

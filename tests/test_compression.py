@@ -47,6 +47,7 @@ def through(store, codec, tree):
     return diskvjp.load(diskvjp.save(tree, store=store, compression=codec))
 
 
+@pytest.mark.either_strategy
 @pytest.mark.parametrize("codec", ["zstd", "lz4"])
 def test_lossless_gradients_have_the_same_bits(codec, store, strategy):
     options = {"strategy": strategy, "segment_length": 8}
@@ -68,11 +69,14 @@ def test_lossy_size_and_error(codec, store):
     assert 0 < relative_error(gradient, jax.grad(wave, 1)(lax.scan, MODEL)) < error
 
 
-@pytest.mark.parametrize("codec", ["lz4", "int8"])
-def test_on_every_backend(codec, place, store):
-    options = {"compression": codec, "segment_length": 40, "strategy": "residuals"}
+def test_records_of_unequal_sizes_on_every_backend(place, store):
+    fields = [jnp.zeros(40_000).at[:size].set(jnp.sin(jnp.arange(size))) for size in (0, 30_000)]
     with diskvjp.open_store(place.uri, storage_options=place.storage_options) as other:
-        assert_same_bits(*(run(each, wave, MODEL, **options)[:2] for each in (other, store)))
+        for codec in ("lz4", "int8"):
+            both = jax.jit(lambda x, c=codec: [through(each, c, x) for each in (other, store)])
+            for field in fields:
+                assert_same_bits(*both(field))
+        assert settled(other).bytes_written == settled(store).bytes_written < 300_000
     assert place.contents() == []
 
 

@@ -73,6 +73,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.either_strategy
 @pytest.mark.parametrize("suffix", ["", ".zarr"])
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_damage_is_noticed_and_healed(damage, suffix, strategy, tmp_path):
@@ -134,7 +135,9 @@ class FailNth:
 
 
 def resources():
-    threads = [thread for thread in threading.enumerate() if thread.name == "diskvjp"]
+    threads = [
+        thread for thread in threading.enumerate() if thread.name in ("diskvjp", "diskvjp-lease")
+    ]
     return set(threads), {file.path for file in psutil.Process().open_files()}
 
 

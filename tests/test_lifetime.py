@@ -37,6 +37,7 @@ def test_interleaved_passes(disk_scan, store):
             assert_close(pullback(1.0)[0], plain_gradient(p))
 
 
+@pytest.mark.either_strategy
 def test_threads(disk_scan, store):
     forward = jax.jit(functools.partial(jax.vjp, loss_through(disk_scan)))
     _, shared = forward(PARAMS)
@@ -47,6 +48,7 @@ def test_threads(disk_scan, store):
     assert_close(results, expected * 5)
 
 
+@pytest.mark.either_strategy
 def test_an_optimiser_that_mixes_losses_and_gradients(disk_scan, store):
     def descend(scan):
         loss = jax.jit(loss_through(scan))
@@ -61,6 +63,7 @@ def test_an_optimiser_that_mixes_losses_and_gradients(disk_scan, store):
     assert settled(store).records_written == 15
 
 
+@pytest.mark.either_strategy
 @pytest.mark.parametrize("jit", [lambda f: f, jax.jit], ids=["eager", "jit"])
 def test_a_pullback_called_many_times_replays_once(jit, disk_scan, store):
     def many(scales):
@@ -72,6 +75,7 @@ def test_a_pullback_called_many_times_replays_once(jit, disk_scan, store):
         assert_close(jit(many)(scales), [scale * plain_gradient() for scale in scales])
 
 
+@pytest.mark.either_strategy
 @pytest.mark.parametrize("jit", [lambda f: f, jax.jit], ids=["eager", "jit"])
 def test_200_gradients_compile_once_and_hold_nothing(jit, disk_scan, store, tmp_path, caplog):
     step = lambda c, _: (jnp.sin(c * c[0]), None)
@@ -90,10 +94,11 @@ def test_200_gradients_compile_once_and_hold_nothing(jit, disk_scan, store, tmp_
     assert "Compiling" not in caplog.text
     assert_close(result, jax.grad(loss, 1)(lax.scan, PARAMS))
     assert files_after <= files and memory_after - memory < 8 * 2**20
-    assert len(store._contents().runs.traffic._workers._threads) <= 2
+    assert len(store._opened()._io._workers._threads) <= 2
     assert store.stats().records_read == 660 and records_in(tmp_path) == []
 
 
+@pytest.mark.either_strategy
 def test_a_loop_is_freed_with_its_body(disk_scan):
     step = lambda c, _: (jnp.sin(c), None)
     alive = weakref.ref(step)
@@ -129,6 +134,14 @@ def test_a_pile_of_unread_runs_warns_once(store):
     assert ["wait for a backward sweep" in str(warning.message) for warning in caught] == [True]
 
 
+def test_many_shots_in_one_program_are_no_pile(store):
+    total = lambda loss: lambda p: lax.map(loss, p * jnp.linspace(0.5, 1, 300)[:, None]).sum()
+    with uses(store):
+        actual = jax.block_until_ready(jax.grad(total(loss_in(store, segment_length=8)))(PARAMS))
+    assert_close(actual, jax.grad(total(loss_through(lax.scan)))(PARAMS))
+
+
+@pytest.mark.either_strategy
 def test_clear_and_close(disk_scan, store, tmp_path):
     mine = tmp_path / "store" / "mine.npy"
     mine.write_text("not a record")

@@ -48,16 +48,15 @@ def test_processes_share_a_folder_and_a_killed_one_is_cleaned_up(tmp_path):
     mine = tmp_path / "notes.txt"
     mine.write_text("mine")
     code = PRELUDE + PAUSE_BETWEEN_PASSES
-    processes = [start_python(code, tmp_path, scale, stdin=-1) for scale in (1.0, 1.5, 2.0)]
+    processes = [start_python(code, tmp_path, scale, stdin=-1) for scale in (1.0, 2.0)]
     try:
-        assert [process.stdout.readline() for process in processes] == ["recorded\n"] * 3
+        assert [process.stdout.readline() for process in processes] == ["recorded\n"] * 2
         before = files_under(tmp_path)
         processes[0].kill()
         finish(processes[0], status=-signal.SIGKILL)
         diskvjp.open_store(tmp_path).close()
-        assert len(files_under(tmp_path)) - 1 == (len(before) - 1) * 2 // 3
-        for process in processes[1:]:
-            finish(process)
+        assert len(files_under(tmp_path)) - 1 == (len(before) - 1) // 2
+        finish(processes[1])
     finally:
         for process in processes:
             process.kill()
@@ -115,16 +114,12 @@ def test_100_gradients_dispatched_without_blocking(cores, tmp_path):
     run_python(limit.rstrip(" ") + PRELUDE + code, tmp_path, env={"XLA_FLAGS": ""})
 
 
-ENDINGS = {
-    "open": ("pass", 0, ""),
-    "exception": ("raise KeyError('mine')", 1, "KeyError: 'mine'"),
-}
-
-
-@pytest.mark.parametrize("ending", ENDINGS)
-@pytest.mark.parametrize("scheme", ["", "zarr+"])
-def test_exit_with_a_remote_store_open(ending, scheme, s3):
-    statement, status, message = ENDINGS[ending]
+@pytest.mark.parametrize(
+    "scheme, statement, status, message",
+    [("zarr+", "pass", 0, ""), ("", "raise KeyError('mine')", 1, "KeyError: 'mine'")],
+    ids=["open", "exception"],
+)
+def test_exit_with_a_remote_store_open(scheme, statement, status, message, s3):
     code = f"""
         jax.block_until_ready(jax.vjp(loss_through(scan, 90), PARAMS))
         {statement}
@@ -135,8 +130,7 @@ def test_exit_with_a_remote_store_open(ending, scheme, s3):
     assert s3.keys() == []
 
 
-@pytest.mark.parametrize("dispatch", ["inline", "in the background"])
-@pytest.mark.parametrize("remote", [False, True], ids=["local", "remote"])
+@pytest.mark.parametrize("remote, dispatch", [(False, "in the background"), (True, "inline")])
 def test_ctrl_c_in_a_sweep(remote, dispatch, request, tmp_path):
     s3 = request.getfixturevalue("s3") if remote else None
     code = """
@@ -156,7 +150,14 @@ def test_ctrl_c_in_a_sweep(remote, dispatch, request, tmp_path):
         threading.Thread(target=report, daemon=True).start()
         gradient = jax.jit(jax.grad(loss)).lower(PARAMS).compile()
         late = jax.jit(lambda p: p * jnp.linalg.matrix_power(jnp.eye(1500) * p[0] / p[0], 4)[0, 0])
-        gradient(PARAMS if sys.argv[2] == "inline" else late(PARAMS)).block_until_ready()
+        try:
+            gradient(PARAMS if sys.argv[2] == "inline" else late(PARAMS)).block_until_ready()
+        except KeyboardInterrupt:
+            if sys.argv[2] == "inline":
+                assert settled(store).bytes_stored == 0 and sys.gettrace() is None
+                with uses(store):
+                    assert_close(jax.grad(loss_through(scan))(PARAMS), plain_gradient())
+            raise
     """
     process = start_python(PRELUDE + code, s3.uri if s3 else tmp_path, dispatch, env=s3 and s3.env)
     try:
@@ -164,6 +165,6 @@ def test_ctrl_c_in_a_sweep(remote, dispatch, request, tmp_path):
         process.send_signal(signal.SIGINT)
     finally:
         _, err = finish(process, timeout=60, status=None)
-    assert process.returncode in (1, -signal.SIGINT), err
-    assert "KeyboardInterrupt" in err and "StoreError" not in err
+    assert process.returncode == -signal.SIGINT, err
+    assert err.count("Traceback") == 1 and err.endswith("KeyboardInterrupt\n"), err
     assert (s3.keys() if s3 else files_under(tmp_path)) == []

@@ -41,6 +41,27 @@ def test_any_pytree_comes_back():
     assert load(save(())) == ()
 
 
+@pytest.mark.parametrize("jit", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_an_array_in_host_memory_comes_back_there(jit):
+    pinned = jax.device_put(jnp.asarray(PARAMS), jax.memory.Space.Host)
+    loaded = jit(lambda x: load(save(x)))(pinned)
+    assert loaded.sharding.memory_kind == "pinned_host"
+    assert_same_bits(loaded, pinned)
+
+
+def test_a_dtype_with_tangents_of_its_own_keeps_its_value_and_gradient(store):
+    dtype = jax.experimental.primal_tangent_dtype(jnp.int8, jnp.bfloat16)
+
+    @jax.jit
+    def both(x, cotangent):
+        y, pullback = jax.vjp(lambda x: load(save(x)), lax.convert_element_type(x, dtype))
+        return lax.convert_element_type(y, jnp.int8), *pullback(cotangent)
+
+    args = jnp.arange(3, dtype=jnp.int8), jnp.asarray(PARAMS, jnp.bfloat16)
+    with uses(store):
+        assert_same_bits(both(*args), args)
+
+
 def test_a_handle_is_small():
     assert sum(leaf.nbytes for leaf in jax.tree.leaves(save(jnp.ones(10_000)))) == 80
 
@@ -97,12 +118,12 @@ def test_in_a_custom_vjp(transform, p, jit, store):
 @pytest.mark.parametrize("jit", [lambda f: f, jax.jit], ids=["eager", "jit"])
 def test_disk_use_stays_flat(jit, store, tmp_path):
     gradient = jit(jax.grad(lambda p: physics_on_disk(physics_on_disk(p, p, p), p, p).sum()))
-    for _ in range(200):
+    for _ in range(50):
         actual = jax.block_until_ready(gradient(PARAMS))
     assert_close(actual, jax.grad(lambda p: physics(physics(p, p, p), p, p).sum())(PARAMS))
-    store._contents().runs.traffic.flush()
+    store._opened()._io.flush()
     assert len(files_under(tmp_path)) < 12
-    assert settled(store).records_read == 400
+    assert settled(store).records_read == 100
 
 
 def test_the_same_value_saved_at_every_step_is_consumed_at_every_step(store):

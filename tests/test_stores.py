@@ -44,6 +44,7 @@ def wide_loss(scan):
     return loss
 
 
+@pytest.mark.either_strategy
 def test_every_backend_gives_the_same_bits_and_leaves_nothing(place, store, strategy):
     rng = random.Random(0)
     gradient = jax.jit(jax.grad(wide_loss(functools.partial(scan, strategy=strategy))))

@@ -1,15 +1,29 @@
-"""The interface between a store and the place where its records lie."""
+"""The interface between a store and the place where its records lie, and its simplest case."""
 
 from abc import ABC, abstractmethod
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .machine import memory_left_bytes
+
 Bytes = NDArray[np.uint8]
 """A contiguous one-dimensional array of bytes."""
 
 
-class Backend(ABC):
+PATIENCE_SECONDS = 300.0
+
+
+class Speed:
+    """The figures of a place that `Backend` describes. These are a disk's."""
+
+    concurrency: int = 2
+    bytes_per_second: float = 500e6
+    latency_seconds: float = 0.0005
+    cache_bytes: int = 0
+
+
+class Backend(Speed, ABC):
     """Keeps records for one store of one process.
 
     A record is a string of bytes, perhaps empty, named by its run and its index in that run. The
@@ -29,12 +43,8 @@ class Backend(ABC):
     """
 
     location: str
-    concurrency: int = 2
-    bytes_per_second: float = 500e6
-    latency_seconds: float = 0.0005
-    cache_bytes: int = 0
 
-    def start_run(self, run: str, max_record_bytes: int) -> None:  # noqa: B027
+    def start_run(self, run: str, max_record_bytes: int) -> None:
         """Prepare for a run, before its first `write`. Its name is of letters, digits and '-'."""
 
     @abstractmethod
@@ -53,13 +63,48 @@ class Backend(ABC):
     def delete(self, run: str, index: int) -> None:
         """Remove a record, or what a failed `write` left of it. It need not exist."""
 
-    def end_run(self, run: str) -> None:  # noqa: B027
+    def end_run(self, run: str) -> None:
         """Undo `start_run`, even one that failed, after the run's last `delete`."""
 
     def free_bytes(self) -> int | None:
         """Return the room that is left, or `None` where there is no known limit."""
         return None
 
+    def stop_retrying(self) -> None:
+        """Let calls that wait for a fault to pass fail now, since `close` is about to follow."""
+
     @abstractmethod
     def close(self) -> None:
         """Remove all that this backend created, records included. A second call does nothing."""
+
+
+class MemoryBackend(Backend):
+    """Host memory, the offload tier for an accelerator. It keeps the very arrays it is given."""
+
+    concurrency = 1
+    bytes_per_second = 5e9
+    latency_seconds = 0.0
+
+    def __init__(self, uri: str) -> None:
+        self.location = uri
+        self._records: dict[tuple[str, int], Bytes] = {}
+
+    def write(self, run: str, index: int, data: Bytes) -> None:
+        # A compressed record is the start of a larger buffer, all of which it would keep alive.
+        is_part = isinstance(data.base, np.ndarray) and data.base.size > data.size
+        self._records[run, index] = data.copy() if is_part else data
+
+    def read(self, run: str, index: int, into: Bytes) -> Bytes:
+        data = self._records.get((run, index))
+        if data is None:
+            raise FileNotFoundError(f"Record {index} of run {run} is not in {self.location}.")
+        return data
+
+    def delete(self, run: str, index: int) -> None:
+        self._records.pop((run, index), None)
+
+    def free_bytes(self) -> int | None:
+        return memory_left_bytes()
+
+    def close(self) -> None:
+        self._records.clear()

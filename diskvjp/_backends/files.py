@@ -1,42 +1,59 @@
-"""What the backends that keep records as files have in common."""
+"""The backends that keep records as files in a scratch folder of their own."""
 
+import contextlib
+import functools
+import io
 import json
 import logging
 import os
 import socket
 import threading
 import time
+from typing import Any
+
+import numpy as np
 
 from .base import Backend, Bytes
 from .folder import CLOSING_SECONDS, OPENING_SECONDS, Folder
-from .scratch import Owner, Scratch, new_scratch_name
+from .scratch import LEASE_SECONDS, Owner, Scratch, find_scratches, new_scratch_name, remove_dead
+
+_RENEWAL_SECONDS = 300.0
 
 _log = logging.getLogger("diskvjp")
 
 
 class FileBackend(Backend):
-    """Owns a scratch folder, with a folder in it for each run. Subclasses lay out the records."""
+    """Owns a scratch folder, with a folder in it for each run. Subclasses lay out the records.
 
-    _mark = "owner.json"
+    `_lock` keeps the folder from being made again while it is closed.
+    """
+
+    _owner_file = "owner.json"
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
         self._scratch = Scratch(folder, new_scratch_name())
         self.location = f"{folder.location.rstrip('/')}/{self._scratch.name}"
-        self.concurrency = folder.concurrency
-        self.bytes_per_second = folder.bytes_per_second
-        self.latency_seconds = folder.latency_seconds
-        self.cache_bytes = folder.cache_bytes
-        self._owner = Owner(socket.gethostname(), os.getpid(), time.time(), None)
+        self.concurrency, self.cache_bytes = folder.concurrency, folder.cache_bytes
+        self.bytes_per_second, self.latency_seconds = (
+            folder.bytes_per_second,
+            folder.latency_seconds,
+        )
+        self._owner = Owner(socket.gethostname(), os.getpid(), time.time(), None, LEASE_SECONDS)
         self._max_record_bytes: dict[str, int] = {}
-        self._lock = threading.Lock()
-        self._is_closed = self._is_removed = False
+        self._lock, self._closed, self._is_removed = threading.Lock(), threading.Event(), False
         try:
             with folder.promptly(OPENING_SECONDS):
-                self._claim()
+                folder.own(self._scratch.name, self._owner_file, self._render_owner)
+                with contextlib.suppress(OSError):
+                    self._remove_expired_leases()
         except BaseException:
             folder.close()
             raise
+        self._renewer = threading.Thread(
+            target=self._renew_lease, name="diskvjp-lease", daemon=True
+        )
+        self._renewer.start()
 
     def start_run(self, run: str, max_record_bytes: int) -> None:
         self._max_record_bytes[run] = max_record_bytes
@@ -49,16 +66,20 @@ class FileBackend(Backend):
     def free_bytes(self) -> int | None:
         return self._folder.free_bytes()
 
+    def stop_retrying(self) -> None:
+        self._folder.stop_retrying()
+
     def close(self) -> None:
-        if os.getpid() != self._owner.pid:
+        if os.getpid() != self._owner.pid or self._is_removed:
             return
-        with self._lock:
-            if self._is_removed:
-                return
-            self._is_closed = True
+        self.stop_retrying()
+        self._closed.set()
+        self._renewer.join(CLOSING_SECONDS)
+        if self._lock.acquire(timeout=CLOSING_SECONDS):
+            self._lock.release()
         try:
             with self._folder.promptly(CLOSING_SECONDS):
-                self._scratch.marks()  # Is the server still there?
+                self._scratch.owner_files()  # Is the server still there?
             self._remove_all()
         except OSError as error:
             _log.info("Could not empty %s, so use `diskvjp clean`: %s", self.location, error)
@@ -69,13 +90,8 @@ class FileBackend(Backend):
     def _path(self, run: str, *file: str) -> str:
         return "/".join([self._scratch.name, f"run-{run}", *file])
 
-    def _part_starts(self, size_bytes: int) -> range:
-        """Return where each file of a record starts in it. An empty record has one file."""
-        return range(0, max(size_bytes, 1), self._folder.max_file_bytes)
-
     def _write_file(self, run: str, file: str, *pieces: bytes | Bytes) -> None:
-        if self._is_closed:
-            raise OSError(f"{self.location} is closed.")
+        self._check_open()
         try:
             self._folder.write(self._path(run, file), *pieces)
         except FileNotFoundError:  # A purge took the folder.
@@ -84,22 +100,84 @@ class FileBackend(Backend):
 
     def _make_run(self, run: str) -> None:
         with self._lock:
-            if self._is_closed:
-                raise OSError(f"{self.location} is closed.")
-            self._claim()
+            self._check_open()
+            self._folder.own(self._scratch.name, self._owner_file, self._render_owner)
             self._folder.make_folder(self._path(run))
 
-    def _claim(self) -> None:
-        self._folder.claim(
-            self._scratch.name,
-            self._mark,
-            lambda lock_scope: self._render_mark(self._owner._replace(lock_scope=lock_scope)),
-        )
+    def _check_open(self) -> None:
+        if self._closed.is_set():
+            raise OSError(f"{self.location} is closed.")
 
-    def _render_mark(self, owner: Owner) -> bytes:
-        return json.dumps(owner._asdict()).encode()
+    def _render_owner(self, lock_scope: str | None) -> bytes:
+        self._owner_text = self._encode(self._owner._replace(lock_scope=lock_scope)._asdict())
+        return self._owner_text
+
+    def _encode(self, attributes: dict[str, Any]) -> bytes:
+        return json.dumps(attributes).encode()
+
+    def _renew_lease(self) -> None:
+        while not self._closed.wait(_RENEWAL_SECONDS):
+            with contextlib.suppress(Exception):
+                with self._lock:  # After a purge, the file must not come back without its lock.
+                    self._folder.own(self._scratch.name, self._owner_file, self._render_owner)
+                self._folder.write(f"{self._scratch.name}/{self._owner_file}", self._owner_text)
+
+    def _remove_expired_leases(self) -> None:
+        if others := [each for each in find_scratches(self._folder) if each != self._scratch]:
+            # Our own new file tells the time by the server's clock, which dates the others too.
+            for file in self._scratch.owner_files():
+                remove_dead(others, now=file.modified)
 
     def _remove_all(self) -> None:
         self._scratch.remove_runs()
         self._folder.release()  # NFS would rename an open file, not remove it.
         self._scratch.remove()
+
+
+class FsspecBackend(FileBackend):
+    """Writes the bare bytes as `<run>/<index>.<part>.bin`, in several parts if they are many."""
+
+    def write(self, run: str, index: int, data: Bytes) -> None:
+        for file, span in self._parts(index, data.size):
+            self._write_file(run, file, data[span])
+
+    def read(self, run: str, index: int, into: Bytes) -> Bytes:
+        for file, span in self._parts(index, into.size):
+            self._folder.read(self._path(run, file), into[span])
+        return into
+
+    def delete(self, run: str, index: int) -> None:
+        parts = self._parts(index, self._max_record_bytes.get(run, 0))
+        self._folder.remove(*(self._path(run, file) for file, _ in parts))
+
+    def _parts(self, index: int, size_bytes: int) -> list[tuple[str, slice]]:
+        step = self._folder.max_file_bytes
+        starts = enumerate(range(0, max(size_bytes, 1), step))
+        return [(f"{index}.{part}.bin", slice(at, at + step)) for part, at in starts]
+
+
+class NpyBackend(FileBackend):
+    """Writes `<run>/<index>.npy`, a one-dimensional array of bytes that `numpy.load` opens."""
+
+    def write(self, run: str, index: int, data: Bytes) -> None:
+        self._write_file(run, f"{index}.npy", _npy_header(data.size), data)
+
+    def read(self, run: str, index: int, into: Bytes) -> Bytes:
+        # The header is compared, never parsed, so a damaged one cannot ask for memory.
+        expected = _npy_header(into.size)
+        found = np.empty(len(expected), np.uint8)
+        self._folder.read(self._path(run, f"{index}.npy"), found, into)
+        if found.tobytes() != expected:
+            raise OSError(f"{self.location}/run-{run}/{index}.npy has a damaged header.")
+        return into
+
+    def delete(self, run: str, index: int) -> None:
+        self._folder.remove(self._path(run, f"{index}.npy"))
+
+
+@functools.lru_cache(maxsize=64)
+def _npy_header(size_bytes: int) -> bytes:
+    header = io.BytesIO()
+    fields = {"descr": "|u1", "fortran_order": False, "shape": (size_bytes,)}
+    np.lib.format.write_array_header_1_0(header, fields)
+    return header.getvalue()

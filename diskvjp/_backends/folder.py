@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import NamedTuple
 
-from .base import Backend, Bytes
+from .base import Bytes, Speed
 
 OPENING_SECONDS = 25.0
 """How long to wait for a silent server at first. One that has just started can take 20."""
@@ -24,7 +24,7 @@ class Entry(NamedTuple):
     modified: float
 
 
-class Folder(ABC):
+class Folder(Speed, ABC):
     """The place that a URI names. Paths are relative to it, with '/' between names.
 
     Every failure is an `OSError` that holds no credentials.
@@ -36,10 +36,6 @@ class Folder(ABC):
 
     location: str
     max_file_bytes: int = 2**62
-    concurrency = Backend.concurrency
-    bytes_per_second = Backend.bytes_per_second
-    latency_seconds = Backend.latency_seconds
-    cache_bytes = Backend.cache_bytes
 
     @abstractmethod
     def write(self, path: str, *pieces: bytes | Bytes) -> None:
@@ -66,19 +62,22 @@ class Folder(ABC):
         """Remove a folder if it exists and is empty."""
 
     @abstractmethod
-    def claim(self, scratch: str, mark: str, render: Callable[[str | None], bytes]) -> None:
-        """Make the folder `scratch` and its file `mark`, or make them again after a purge.
+    def own(self, scratch: str, file: str, render: Callable[[str | None], bytes]) -> None:
+        """Make the folder `scratch` and its owner's `file`, or make them again after a purge.
 
-        The mark holds `render(lock_scope)`. The scope says who can see the lock that this process
-        holds on the mark, and is `None` where there is no lock.
+        The file holds `render(lock_scope)`. The scope says who can see the lock that this process
+        holds on the file, and is `None` where there is no lock.
         """
 
-    def release(self) -> None:  # noqa: B027
-        """Drop the lock that `claim` took."""
+    def release(self) -> None:
+        """Drop the lock that `own` took."""
 
     def is_locked(self, path: str, host: str, lock_scope: str) -> bool | None:
-        """Tell whether a mark's owner still holds it, or return `None` if that cannot be seen."""
+        """Tell whether an owner still holds its file, or return `None` if that cannot be seen."""
         return None
+
+    def stop_retrying(self) -> None:
+        """End the waits for a server that are under way, and make later ones brief."""
 
     def promptly(self, seconds: float) -> contextlib.AbstractContextManager[None]:
         """Return a context in which a request is given up after about `seconds`."""

@@ -1,4 +1,9 @@
-"""A folder on a local or mounted disk."""
+"""A folder on a local or mounted disk, in which a file lock is the owner's sign of life.
+
+The kernel drops a lock when its holder dies, however it dies. Unlike a process id, a lock is never
+reused and means the same in every container. But some shared file systems keep locks on the
+client, so a free lock proves a death only to those in the same *scope*: the same kernel and mount.
+"""
 
 import contextlib
 import io
@@ -7,14 +12,35 @@ import re
 import shutil
 import socket
 import stat
+import sys
+import threading
 from collections.abc import Callable
 from pathlib import Path
 
-from . import locks
+from . import machine
 from .base import Bytes
 from .folder import Entry, Folder
 
+if sys.platform != "win32":
+    import fcntl
+
 _UNSHARED_DISKS = ("ext4", "xfs", "btrfs", "zfs", "f2fs")
+# These send a file to their server when it is closed, or have a small cache of their own.
+_NETWORK_MOUNTS = (
+    "nfs",
+    "cifs",
+    "smb",
+    "lustre",
+    "gpfs",
+    "beegfs",
+    "ceph",
+    "9p",
+    "fuse",
+    "virtiofs",
+)
+
+_locked_files: set[io.FileIO] = set()
+_no_fork = threading.RLock()  # Held from the opening of such a file until it is in the set.
 
 
 class LocalFolder(Folder):
@@ -24,10 +50,12 @@ class LocalFolder(Folder):
         self._root = Path(path)
         self.location = str(self._root)
         self._made: set[Path] = set()
-        self._mark: io.FileIO | None = None
-        if hasattr(os, "sysconf"):
-            # Linux starts writing the page cache to the disk when a tenth of the RAM is dirty.
-            self.cache_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 10
+        self._owner_file: io.FileIO | None = None
+        self._file_system = machine.file_system(path)
+        self.is_in_ram = self._file_system in ("tmpfs", "ramfs")
+        if not self._file_system.startswith(_NETWORK_MOUNTS):
+            # Linux starts writing the page cache to the disk when a tenth of the memory is dirty.
+            self.cache_bytes = machine.memory_bytes() // 10
 
     def write(self, path: str, *pieces: bytes | Bytes) -> None:
         # Never through a link, whose target is somebody else's.
@@ -66,35 +94,42 @@ class LocalFolder(Folder):
         with contextlib.suppress(OSError):
             os.rmdir(self._full(path))
 
-    def claim(self, scratch: str, mark: str, render: Callable[[str | None], bytes]) -> None:
-        path = self._full(f"{scratch}/{mark}")
+    def own(self, scratch: str, file: str, render: Callable[[str | None], bytes]) -> None:
+        path = self._full(f"{scratch}/{file}")
         if os.path.exists(path):
             return
         self.release()
         self._make_with_parents(scratch)
         try:
-            # The text comes after the lock, so whoever can read a mark can trust its lock.
-            self._mark, is_locked = locks.create_locked(path)
-            self._mark.write(render(locks.scope(path) if is_locked else None))
+            with _no_fork:
+                self._owner_file = io.FileIO(path, "x")
+                _locked_files.add(self._owner_file)
+            # The text comes after the lock, so whoever can read it can trust the lock.
+            has_lock = _try_lock(self._owner_file, exclusive=True)
+            self._owner_file.write(render(_lock_scope(path) if has_lock else None))
         except BaseException:
             self.release()
-            self.remove(f"{scratch}/{mark}")
+            self.remove(f"{scratch}/{file}")
             self.remove_folder(scratch)
             raise
 
     def release(self) -> None:
-        if self._mark is not None:
-            locks.release(self._mark)
+        if self._owner_file is not None:
+            _unlock(self._owner_file)
 
     def is_locked(self, path: str, host: str, lock_scope: str) -> bool | None:
-        is_locked = locks.is_locked(self._full(path))
-        if is_locked is not False:
-            return is_locked
+        try:
+            with io.FileIO(self._full(path)) as file:
+                is_free = _try_lock(file, exclusive=False)
+        except OSError:
+            return None
+        if not is_free:
+            return None if is_free is None else True
         if os.stat(self._full(path)).st_uid != os.geteuid():
             return None  # What another user left is theirs to remove.
-        if lock_scope == locks.scope(self.location):
+        if lock_scope == _lock_scope(self.location):
             return False
-        has_rebooted = host == socket.gethostname() and self._file_system() in _UNSHARED_DISKS
+        has_rebooted = host == socket.gethostname() and self._file_system in _UNSHARED_DISKS
         return False if has_rebooted else None
 
     def free_bytes(self) -> int | None:
@@ -104,10 +139,6 @@ class LocalFolder(Folder):
                 return usage.free if usage.total else None  # ramfs and some FUSE mounts say 0.
         return None
 
-    def is_in_ram(self) -> bool:
-        """Tell whether files here take up host memory."""
-        return self._file_system() in ("tmpfs", "ramfs")
-
     def close(self) -> None:
         self.release()
         for folder in sorted(self._made, reverse=True):
@@ -116,20 +147,6 @@ class LocalFolder(Folder):
 
     def _full(self, path: str) -> str:
         return os.path.join(self.location, path)
-
-    def _file_system(self) -> str | None:
-        """Return the kind of file system, such as 'ext4', where Linux tells it."""
-        try:
-            lines = Path("/proc/self/mounts").read_bytes().splitlines()
-        except OSError:
-            return None
-        kinds = {}
-        for line in lines:
-            _, mount, kind, *_ = line.split(b" ")
-            mount = re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), mount)
-            kinds[Path(os.fsdecode(mount))] = os.fsdecode(kind)
-        path = Path(os.path.realpath(self._root))
-        return next((kinds[mount] for mount in (path, *path.parents) if mount in kinds), None)
 
     def _make_with_parents(self, scratch: str) -> None:
         # Another process removes the root as it closes, if it made the root and finds it empty.
@@ -144,3 +161,46 @@ class LocalFolder(Folder):
             except FileNotFoundError:
                 if not tries_left:
                     raise
+
+
+def _lock_scope(path: str) -> str:
+    """Name the kernel and the mount through which this process sees `path`."""
+    try:
+        kernel = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    except OSError:
+        kernel = socket.gethostname()
+    return f"{kernel}/{os.stat(path).st_dev}"
+
+
+def _try_lock(file: io.FileIO, exclusive: bool) -> bool | None:
+    """Return `False` if another holds the lock, and `None` if the file cannot be locked at all."""
+    if sys.platform == "win32":
+        return None
+    try:
+        fcntl.flock(file, (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB)
+    except OSError as error:
+        return False if isinstance(error, BlockingIOError) else None
+    return True
+
+
+def _unlock(file: io.FileIO) -> None:
+    with _no_fork, contextlib.suppress(OSError):
+        _locked_files.discard(file)
+        file.close()
+
+
+def _leave_locks_to_parent() -> None:
+    # A lock lasts while any copy of its descriptor is open. Closing the child's copies leaves the
+    # parent locked, and keeps a child that outlives it from making it look alive.
+    global _no_fork
+    _no_fork = threading.RLock()
+    for file in list(_locked_files):
+        _unlock(file)
+
+
+if sys.platform != "win32":
+    os.register_at_fork(
+        before=lambda: _no_fork.acquire(),
+        after_in_parent=lambda: _no_fork.release(),
+        after_in_child=_leave_locks_to_parent,
+    )

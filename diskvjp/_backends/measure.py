@@ -19,7 +19,7 @@ _SMALL_RECORD_BYTES = 1024
 _SMALL_RECORDS = 16
 
 
-class Speed(NamedTuple):
+class Measurement(NamedTuple):
     """What `measure` found. `bypassed_page_cache` is `None` where the place is no local folder."""
 
     write_bytes_per_second: float
@@ -28,7 +28,7 @@ class Speed(NamedTuple):
     bypassed_page_cache: bool | None
 
 
-def measure(backend: Backend, total_bytes: int) -> Speed:
+def measure(backend: Backend, total_bytes: int) -> Measurement:
     """Write and read about `total_bytes`, with as many calls in flight as a store would have."""
     latency_seconds = _latency_seconds(backend)
     data = np.random.default_rng(0).integers(256, size=min(total_bytes, _RECORD_BYTES), dtype="u1")
@@ -49,7 +49,7 @@ def measure(backend: Backend, total_bytes: int) -> Speed:
         list(threads.map(read, reversed(indices)))
         end = time.perf_counter()
     moved = data.size * len(indices)
-    return Speed(moved / (middle - start), moved / (end - middle), latency_seconds, bypassed)
+    return Measurement(moved / (middle - start), moved / (end - middle), latency_seconds, bypassed)
 
 
 def _latency_seconds(backend: Backend) -> float:
@@ -69,7 +69,7 @@ def _seconds(function: Callable[..., object], *args: object) -> float:
 
 def _drop_page_cache(folder: str) -> bool:
     """Push a folder's files to the disk and out of the page cache. Tell whether that was done."""
-    if sys.platform != "linux" or LocalFolder(folder).is_in_ram():
+    if sys.platform != "linux" or LocalFolder(folder).is_in_ram:
         return False
     for path in Path(folder).glob("run-large/*"):
         with path.open("rb") as file:

@@ -1,27 +1,31 @@
 """From a URI to an open backend."""
 
+import contextlib
+import errno
 import os
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 from .._errors import StoreError, StoreWarning
-from .base import Backend
+from .base import PATIENCE_SECONDS, Backend, MemoryBackend, Speed
 from .credentials import describe, redact
+from .files import FsspecBackend, NpyBackend
 from .folder import Folder
-from .fsspec import FsspecBackend
 from .local import LocalFolder
-from .memory import MemoryBackend
-from .npy import NpyBackend
-from .scratch import remove_dead_scratches
+from .scratch import find_scratches, remove_dead
 from .uris import factories, normalize_uri, split_scheme
-from .zarr import ZarrBackend
+
+_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure"}
+_EXTRAS |= {"sftp": "sftp", "ssh": "sftp"}
 
 
 def open_backend(
-    uri: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None
+    uri: str | os.PathLike[str],
+    storage_options: Mapping[str, Any] | None = None,
+    patience_seconds: float = PATIENCE_SECONDS,
 ) -> Backend:
-    """Open a backend at `uri`. In a local folder, first remove what dead processes left there.
+    """Open a backend at `uri`. Also remove what dead processes left there.
 
     Raises:
         StoreError: The place cannot be written, or its driver is not installed.
@@ -31,7 +35,7 @@ def open_backend(
         raise TypeError(f"storage_options must be a dict, not {type(storage_options).__name__}.")
     options = dict(storage_options or {})
     try:
-        return _open(uri, options)
+        return _open(uri, options, patience_seconds)
     except StoreWarning:  # The user has made warnings errors.
         raise
     except Exception as error:
@@ -41,55 +45,69 @@ def open_backend(
     raise StoreError(f"Cannot open the store at {redact(uri)}: {cause}. {advice}")
 
 
-def open_folder(uri: str, storage_options: dict[str, Any]) -> Folder:
+def open_folder(uri: str, storage_options: dict[str, Any], patience_seconds: float) -> Folder:
     """Return the place that a clean URI names, without writing to it."""
     scheme, rest = split_scheme(uri)
     if scheme in factories or scheme == "memory":
         raise ValueError(f"A {scheme}:// store has no folder to look into.")
     if scheme in ("npy", "zarr"):
         return LocalFolder(rest)
+    if scheme.removeprefix("zarr+") in ("http", "https"):
+        raise ValueError(
+            "A web address can only be read. For a server that speaks S3, use s3://bucket/prefix, "
+            "and give its address as storage_options={'endpoint_url': ...}."
+        )
     from .remote import RemoteFolder  # It imports fsspec, which takes a while.
 
-    return RemoteFolder(uri.removeprefix("zarr+"), storage_options)
+    return RemoteFolder(uri.removeprefix("zarr+"), storage_options, patience_seconds)
 
 
-def typical_speed(uri: str) -> tuple[float, float, int, int]:
-    """Return the bandwidth, latency, cache and concurrency of a clean URI's kind of place."""
+def typical_speed(uri: str) -> Speed:
+    """Return the figures that a backend at a clean URI is likely to have, without opening it."""
     from .remote import RemoteFolder
 
     scheme, rest = split_scheme(uri)
-    kind: Any = MemoryBackend if scheme == "memory" else RemoteFolder
-    if scheme in factories or scheme in ("npy", "zarr"):
-        kind = Backend if scheme in factories else LocalFolder(rest)
-    return kind.bytes_per_second, kind.latency_seconds, kind.cache_bytes, kind.concurrency
+    if scheme in ("npy", "zarr"):
+        return LocalFolder(rest)
+    kind = Speed if scheme in factories else MemoryBackend if scheme == "memory" else RemoteFolder
+    return cast(Speed, kind)
 
 
-def _open(uri: str, storage_options: dict[str, Any]) -> Backend:
+def _open(uri: str, storage_options: dict[str, Any], patience_seconds: float) -> Backend:
     scheme, _ = split_scheme(uri)
     if scheme in factories:
         return factories[scheme](uri, storage_options)
     if scheme == "memory":
         return MemoryBackend(redact(uri))
-    folder = open_folder(uri, storage_options)
+    folder = open_folder(uri, storage_options, patience_seconds)
     if isinstance(folder, LocalFolder):
-        if folder.is_in_ram():
+        if folder.is_in_ram:
             warnings.warn(
                 f"{folder.location} is in RAM, so a store there saves no host memory. Choose a "
                 "folder on a disk with store= or DISKVJP_STORE, or memory:// if RAM is meant.",
                 StoreWarning,
                 stacklevel=3,
             )
-        remove_dead_scratches(folder)
-    if scheme == "npy":
-        return NpyBackend(folder)
-    return ZarrBackend(folder) if scheme.partition("+")[0] == "zarr" else FsspecBackend(folder)
+        with contextlib.suppress(OSError):  # Before our own first write, as the disk may be full.
+            remove_dead(find_scratches(folder), now=None)
+    if scheme.partition("+")[0] == "zarr":
+        from .zarr import ZarrBackend  # It imports zarr, which takes a while.
+
+        return ZarrBackend(folder)
+    return NpyBackend(folder) if scheme == "npy" else FsspecBackend(folder)
 
 
 def _advice(uri: str, error: Exception) -> str:
-    if split_scheme(uri)[0] in ("npy", "zarr"):
+    scheme = split_scheme(uri)[0].removeprefix("zarr+")
+    if scheme in ("npy", "zarr"):
         return "Choose a folder that you can write to, with store= or DISKVJP_STORE."
     if isinstance(error, ImportError):
-        return "Install the driver, or choose another store."
+        extra = f" with `pip install 'diskvjp[{_EXTRAS[scheme]}]'`" if scheme in _EXTRAS else ""
+        return f"Install the driver{extra}, or choose another store."
+    if getattr(error, "errno", None) == errno.ENOSPC:
+        return "Make room there, or choose another store."
+    if "ValueError" in describe(error, uri, {}):
+        return "Check the URI and storage_options."
     if isinstance(error, FileNotFoundError):
         return "Check the URI. If its bucket does not exist, create it first."
     if isinstance(error, PermissionError):

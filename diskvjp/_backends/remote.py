@@ -2,8 +2,10 @@
 
 import contextlib
 import datetime
-import functools
+import math
 import re
+import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -16,7 +18,7 @@ from .folder import CLOSING_SECONDS, Entry, Folder
 
 T = TypeVar("T")
 
-_PROMPT_RETRIES = 3
+_RECONNECTION_SECONDS = 5.0  # Between two, since each takes a while and a denial may be real.
 _MODIFIED_FIELDS = ("LastModified", "mtime", "last_modified", "updated", "created")
 
 
@@ -28,18 +30,20 @@ class RemoteFolder(Folder):
     bytes_per_second = 100e6
     latency_seconds = 0.03
 
-    def __init__(self, url: str, storage_options: dict[str, Any]) -> None:
+    def __init__(self, url: str, storage_options: dict[str, Any], patience_seconds: float) -> None:
         self.location = redact(url)
         self._url = url
-        kind, root, self._options = drivers.resolve(url, storage_options)
+        self._kind, root, self._options = drivers.resolve(url, storage_options)
         # In an object store a path starts with its bucket, and to make a folder may make a bucket.
         self._has_folders = root.startswith("/")
         self._root = root.rstrip("/")
-        self._driver = drivers.make_driver(kind, self._options)
+        self._driver: drivers.Driver | None = drivers.make_driver(self._kind, self._options)
+        self._retries = retries.Retries(self.location, patience_seconds)
+        self._reconnecting = threading.Lock()
+        self._reconnected_at = -math.inf
         self._made: set[str] = set()
-        self._is_claimed = False
+        self._is_owned = False
         self._timeout_seconds: float | None = None
-        self._is_down = False
 
     def write(self, path: str, *pieces: bytes | Bytes) -> None:
         data = b"".join(piece if isinstance(piece, bytes) else piece.data for piece in pieces)
@@ -47,7 +51,15 @@ class RemoteFolder(Folder):
 
     def read(self, path: str, *pieces: Bytes) -> None:
         size_bytes = sum(piece.size for piece in pieces)
-        data = np.frombuffer(self._retry(lambda: self._download(path, size_bytes)), np.uint8)
+
+        def download(driver: drivers.Driver) -> bytes:
+            call = lambda method: driver.call(method, self._timeout_seconds, self._full(path))
+            data: bytes = call("cat_file")
+            if len(data) < size_bytes and len(data) < call("size"):
+                raise ConnectionError(f"The download of {path} was cut short.")
+            return data
+
+        data = np.frombuffer(self._request(download), np.uint8)
         if data.size < size_bytes:
             raise OSError(f"{self.location}/{path} is shorter than what was written to it.")
         for piece in pieces:
@@ -56,7 +68,7 @@ class RemoteFolder(Folder):
     def remove(self, *paths: str) -> None:
         for start in range(0, len(paths), drivers.MAX_CALLS_AT_ONCE):
             batch = [self._full(path) for path in paths[start : start + drivers.MAX_CALLS_AT_ONCE]]
-            self._retry(functools.partial(self._driver.remove, batch, self._timeout_seconds))
+            self._call("remove", batch)
 
     def entries(self, path: str, pattern: re.Pattern[str]) -> list[Entry]:
         try:
@@ -82,9 +94,9 @@ class RemoteFolder(Folder):
         if self._has_folders:
             self._remove_if_empty(self._full(path))
 
-    def claim(self, scratch: str, mark: str, render: Callable[[str | None], bytes]) -> None:
-        path = f"{scratch}/{mark}"
-        if self._is_claimed and (not self._has_folders or self._exists(self._full(path))):
+    def own(self, scratch: str, file: str, render: Callable[[str | None], bytes]) -> None:
+        path = f"{scratch}/{file}"
+        if self._is_owned and (not self._has_folders or self._exists(self._full(path))):
             return
         if self._has_folders:
             self._make_with_parents(self._root)
@@ -97,7 +109,7 @@ class RemoteFolder(Folder):
         finally:
             self.remove(path)
         self.write(path, text)
-        self._is_claimed = True
+        self._is_owned = True
 
     @contextlib.contextmanager
     def promptly(self, seconds: float) -> Iterator[None]:
@@ -107,13 +119,18 @@ class RemoteFolder(Folder):
         finally:
             self._timeout_seconds = None
 
+    def stop_retrying(self) -> None:
+        self._retries.stopped.set()
+
     def close(self) -> None:
         with self.promptly(CLOSING_SECONDS):
             for path in sorted(self._made, reverse=True):
-                if not self._is_down:
+                if not self._retries.is_down:
                     self._remove_if_empty(path)
-        with contextlib.suppress(Exception):
-            self._driver.close()
+        with self._reconnecting, contextlib.suppress(Exception):
+            driver, self._driver = self._driver, None
+            if driver:
+                driver.close()
 
     def _full(self, path: str) -> str:
         return f"{self._root}/{path}".rstrip("/") or "/"
@@ -137,38 +154,49 @@ class RemoteFolder(Folder):
             if not self._call("ls", full_path, detail=True):
                 self._call("rmdir", full_path)
 
-    def _download(self, path: str, size_bytes: int) -> bytes:
-        call = functools.partial(self._driver.call, timeout_seconds=self._timeout_seconds)
-        data: bytes = call("cat_file", self._full(path))
-        if len(data) < size_bytes and len(data) < call("size", self._full(path)):
-            raise ConnectionError(f"The download of {path} was cut short.")
-        return data
-
     def _call(self, method: str, *args: Any, **kwargs: Any) -> Any:
-        kwargs["timeout_seconds"] = self._timeout_seconds
-        return self._retry(lambda: self._driver.call(method, *args, **kwargs))
+        return self._request(
+            lambda driver: driver.call(method, self._timeout_seconds, *args, **kwargs)
+        )
 
-    def _retry(self, attempt: Callable[[], T]) -> T:
+    def _request(self, request: Callable[[drivers.Driver], T]) -> T:
         """Make a request, and raise whatever fails as an `OSError` without credentials."""
-        count = _PROMPT_RETRIES if self._timeout_seconds else len(retries.WAITS_SECONDS)
-        if self._is_down and not self._timeout_seconds:
-            count = 0  # One call has waited in vain. Thousands in the queue need not.
         try:
-            result = retries.retry(
-                attempt, count, self._timeout_seconds or retries.PATIENCE_SECONDS
-            )
+            return self._retries.call(lambda: self._attempt(request), self._timeout_seconds)
         except Exception as error:
-            self._is_down = retries.is_passing(error)
-            kinds = (FileNotFoundError, FileExistsError, PermissionError)
-            kind = next((kind for kind in kinds if isinstance(error, kind)), OSError)
-            failure = kind(
-                describe(error, self._url, self._options).removeprefix(f"{kind.__name__}: ")
-            )
+            kinds = {
+                PermissionError: retries.is_denial(error),
+                FileNotFoundError: retries.http_status(error) == 404,
+                FileExistsError: False,
+            }
+            kind = next((k for k, is_so in kinds.items() if is_so or isinstance(error, k)), OSError)
+            text = describe(error, self._url, self._options)
+            failure = kind(text.removeprefix(f"{kind.__name__}: "))
             failure.errno = getattr(error, "errno", None)  # So that a full disk is known as one.
-        else:
-            self._is_down = False
-            return result
         raise failure  # Outside the `except`, so that the driver's error is not chained to it.
+
+    def _attempt(self, request: Callable[[drivers.Driver], T]) -> T:
+        """A denial may mean that credentials were rotated, and a new driver reads them afresh."""
+        if (driver := self._driver) is None:
+            raise ValueError("The store is closed.")
+        try:
+            return request(driver)
+        except Exception as error:
+            with self._reconnecting:
+                is_due = time.monotonic() > self._reconnected_at + _RECONNECTION_SECONDS
+                if (
+                    driver is self._driver
+                    and self._is_owned
+                    and is_due
+                    and retries.is_denial(error)
+                ):
+                    self._driver = drivers.make_driver(self._kind, self._options)
+                    self._reconnected_at = time.monotonic()
+                    with contextlib.suppress(Exception):
+                        driver.close()
+                if driver is self._driver:
+                    raise
+        return self._attempt(request)  # Its driver was replaced, here or under its feet.
 
 
 def _modified(info: dict[str, Any]) -> float:

@@ -1,95 +1,126 @@
 """Each run as one Zarr v3 array of bytes, with a row for each record.
 
-A row is one shard, or several where the place limits the size of a file. A shard holds as many of
-its small chunks as the record needs, then an index that marks the others as absent. So a short
-record takes little space, and the bytes of every record lie unbroken at the start of its file.
-
-The files are written and read here, not through the zarr package, whose codec pipeline takes
-longer than the I/O itself, leaves out chunks of zeros and reads a lost chunk as zeros.
+A row is one shard, or several if it is long. A shard holds only the chunks that the record reaches
+into, so a compressed record takes less space. zarr encodes and decodes in a store in memory, and
+the `Folder` moves the files: zarr's own stores would read a lost shard as zeros, and know neither
+our retries nor our permissions.
 """
 
 import contextlib
-import json
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import zarr
+from zarr.buffer import cpu
 
 from .base import Bytes
 from .files import FileBackend
 from .folder import CLOSING_SECONDS, OPENING_SECONDS, Folder
-from .scratch import Owner, Scratch, is_scratch_name
+from .scratch import Scratch, is_scratch_name, read_json
 
 _METADATA = "zarr.json"
 _ROWS = 2**32  # A run's length is not known in advance, and rows that are not written cost nothing.
-_MAX_CHUNKS_PER_SHARD = 64
-_MIN_CHUNK_BYTES = 1024
-_ABSENT = 2**64 - 1
+_MOST_SHARD_BYTES = 64 * 2**20  # zarr copies a shard while it works on it.
+_MOST_CHUNKS_PER_SHARD = 8  # Each costs as much time as copying 2 MiB.
+_LEAST_CHUNK_BYTES = 16 * 2**10
+_ROOT_ATTRIBUTES = {"made_by": "diskvjp"}
 _ANY_NAME = re.compile(".*", re.DOTALL)
 
 
-def _group(attributes: dict[str, Any]) -> bytes:
-    return json.dumps({"zarr_format": 3, "node_type": "group", "attributes": attributes}).encode()
-
-
-_ROOT_GROUP = _group({"made_by": "diskvjp"})
+class _Run(NamedTuple):
+    array: Any
+    staged: dict[str, Any]  # Its store: the metadata, and each shard while it is worked on.
+    shard_bytes: int
+    file_sizes: dict[str, int]
 
 
 class ZarrBackend(FileBackend):
     """Writes `<run>/zarr.json` once, and `<run>/c.<index>.<part>` for each record."""
 
-    _mark = _METADATA
+    _owner_file = _METADATA
 
     def __init__(self, folder: Folder) -> None:
+        self._runs: dict[str, _Run] = {}
         super().__init__(folder)
         # A place that holds nothing of the user's becomes a group, so that `zarr.open` opens it.
         with contextlib.suppress(OSError), folder.promptly(OPENING_SECONDS):
             if all(is_scratch_name(entry.name) for entry in folder.entries("", _ANY_NAME)):
-                folder.write(_METADATA, _ROOT_GROUP)
+                folder.write(_METADATA, self._encode(_ROOT_ATTRIBUTES))
+
+    def start_run(self, run: str, max_record_bytes: int) -> None:
+        row_bytes = max(1, max_record_bytes)
+        most = min(row_bytes, _MOST_SHARD_BYTES, self._folder.max_file_bytes)
+        chunks = max(1, min(most // _LEAST_CHUNK_BYTES, _MOST_CHUNKS_PER_SHARD))
+        chunk_bytes = -(-most // chunks)
+        staged: dict[str, Any] = {}
+        array = zarr.create_array(
+            zarr.storage.MemoryStore(staged),
+            shape=(_ROWS, row_bytes),
+            dtype="uint8",
+            chunks=(1, chunk_bytes),
+            shards=(1, chunks * chunk_bytes) if chunks > 1 else None,
+            compressors=None,
+            dimension_names=("record", "byte"),
+            chunk_key_encoding={"name": "default", "separator": "."},
+            zarr_format=3,
+            config={"write_empty_chunks": True},
+        )
+        self._runs[run] = _Run(array, staged, chunks * chunk_bytes, {})
+        super().start_run(run, max_record_bytes)
 
     def write(self, run: str, index: int, data: Bytes) -> None:
-        chunk_bytes, chunks = self._shard_layout(run)
-        starts = self._part_starts(data.size)
-        for part, start in enumerate(starts):
-            piece = data[start : start + starts.step]
-            tail = _shard_tail(piece.size, chunk_bytes, chunks)
-            self._write_file(run, f"c.{index}.{part}", piece, tail)
+        array, staged, _, file_sizes = self._run(run)
+        for key, span in self._shards(run, index, data.size):
+            array[index, span] = data[span]
+            shard = staged.pop(key).as_numpy_array()
+            file_sizes[key] = shard.size
+            self._write_file(run, key, shard)
 
     def read(self, run: str, index: int, into: Bytes) -> Bytes:
-        chunk_bytes, chunks = self._shard_layout(run)
-        starts = self._part_starts(into.size)
-        for part, start in enumerate(starts):
-            piece = into[start : start + starts.step]
-            expected = _shard_tail(piece.size, chunk_bytes, chunks)
-            found = np.empty(len(expected), np.uint8)
-            self._folder.read(self._path(run, f"c.{index}.{part}"), piece, found)
-            if found.tobytes() != expected:
-                raise OSError(f"{self.location}/run-{run}/c.{index}.{part} has a damaged index.")
+        array, staged, _, file_sizes = self._run(run)
+        for key, span in self._shards(run, index, into.size):
+            shard = np.empty(file_sizes.get(key, 0), np.uint8)
+            self._folder.read(self._path(run, key), shard)
+            staged[key] = cpu.Buffer.from_bytes(shard.data)
+            try:
+                array.get_basic_selection((index, span), out=cpu.NDBuffer(into[span]))
+            except ValueError as error:
+                raise OSError(f"{self.location}/run-{run}/{key} is damaged: {error}") from None
+            finally:
+                del staged[key]
         return into
 
     def delete(self, run: str, index: int) -> None:
-        parts = len(self._part_starts(self._max_record_bytes.get(run, 0)))
-        self._folder.remove(*(self._path(run, f"c.{index}.{part}") for part in range(parts)))
+        array, _, _, file_sizes = self._run(run)
+        shards = self._shards(run, index, array.shape[1])
+        self._folder.remove(*(self._path(run, key) for key, _ in shards if file_sizes.pop(key, 0)))
 
     def end_run(self, run: str) -> None:
+        self._runs.pop(run, None)
         self._folder.remove(self._path(run, _METADATA))
         super().end_run(run)
 
-    def _shard_layout(self, run: str) -> tuple[int, int]:
-        """Return the size of a chunk, and how many of them make a shard."""
-        if run not in self._max_record_bytes:
+    def _run(self, run: str) -> _Run:
+        if run not in self._runs:
             raise FileNotFoundError(f"Run {run} is not in {self.location}.")
-        shard_bytes = max(1, min(self._max_record_bytes[run], self._folder.max_file_bytes))
-        chunk_bytes = max(_MIN_CHUNK_BYTES, -(-shard_bytes // _MAX_CHUNKS_PER_SHARD))
-        return chunk_bytes, -(-shard_bytes // chunk_bytes)
+        return self._runs[run]
+
+    def _shards(self, run: str, index: int, size_bytes: int) -> list[tuple[str, slice]]:
+        array, _, step, _ = self._run(run)
+        return [
+            (array.metadata.encode_chunk_key((index, part)), slice(at, min(at + step, size_bytes)))
+            for part, at in enumerate(range(0, size_bytes, step))
+        ]
 
     def _make_run(self, run: str) -> None:
         super()._make_run(run)
-        metadata = _array(self._max_record_bytes[run], *self._shard_layout(run))
-        self._folder.write(self._path(run, _METADATA), metadata)
+        self._folder.write(self._path(run, _METADATA), self._run(run).staged[_METADATA].to_bytes())
 
-    def _render_mark(self, owner: Owner) -> bytes:
-        return _group(owner._asdict())
+    def _encode(self, attributes: dict[str, Any]) -> bytes:
+        staged: dict[str, Any] = {}
+        zarr.create_group(zarr.storage.MemoryStore(staged), attributes=attributes, zarr_format=3)
+        return staged[_METADATA].to_bytes()
 
     def _remove_all(self) -> None:
         super()._remove_all()
@@ -101,43 +132,10 @@ def remove_empty_root_group(folder: Folder) -> None:
     """Remove the group that a backend made at a place, once nothing else is there."""
     entries = folder.entries("", _ANY_NAME)
     scratches = [Scratch(folder, entry.name) for entry in entries if is_scratch_name(entry.name)]
-    others = [
-        (entry.name, entry.size_bytes) for entry in entries if not is_scratch_name(entry.name)
-    ]
+    others = [entry for entry in entries if not is_scratch_name(entry.name)]
     # SeaweedFS goes on listing a prefix for a while after its last object has gone.
-    if others == [(_METADATA, len(_ROOT_GROUP))] and not any(map(Scratch.marks, scratches)):
-        text = np.empty(len(_ROOT_GROUP), np.uint8)
-        folder.read(_METADATA, text)
-        if text.tobytes() == _ROOT_GROUP:
-            folder.remove(_METADATA)
-
-
-def _array(row_bytes: int, chunk_bytes: int, chunks: int) -> bytes:
-    sharding = {
-        "chunk_shape": [1, chunk_bytes],
-        "codecs": [{"name": "bytes"}],
-        "index_codecs": [{"name": "bytes", "configuration": {"endian": "little"}}],
-        "index_location": "end",
-    }
-    shard_shape = [1, chunks * chunk_bytes]
-    metadata = {
-        "zarr_format": 3,
-        "node_type": "array",
-        "shape": [_ROWS, row_bytes],
-        "dimension_names": ["record", "byte"],
-        "data_type": "uint8",
-        "fill_value": 0,
-        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": shard_shape}},
-        "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
-        "codecs": [{"name": "sharding_indexed", "configuration": sharding}],
-    }
-    return json.dumps(metadata).encode()
-
-
-def _shard_tail(size_bytes: int, chunk_bytes: int, chunks: int) -> bytes:
-    """Return what follows the data: zeros to fill its last chunk, and each chunk's place."""
-    starts = np.arange(0, size_bytes, chunk_bytes)
-    index = np.full((chunks, 2), _ABSENT, "<u8")
-    index[: starts.size, 0] = starts
-    index[: starts.size, 1] = chunk_bytes
-    return bytes(-size_bytes % chunk_bytes) + index.tobytes()
+    is_alone = [e.name for e in others] == [_METADATA] and not any(
+        map(Scratch.owner_files, scratches)
+    )
+    if is_alone and read_json(folder, _METADATA, others[0].size_bytes) == _ROOT_ATTRIBUTES:
+        folder.remove(_METADATA)

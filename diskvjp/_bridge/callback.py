@@ -19,8 +19,10 @@ from jax.experimental import io_callback
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from .._store import before_close, warn
+from .._errors import warn
+from .._store import before_close
 from .._tracing import compat
+from .interrupts import interruptible
 
 HostFunction = Callable[..., Sequence[Any]]
 
@@ -38,7 +40,11 @@ def _lower(
         return tuple(function(*map(np.asarray, args)))
 
     if not compat.spans_devices(ctx):
-        return compat.emit_callback(ctx, callback, operands)
+        outputs = compat.emit_callback(ctx, callback, operands)
+        callbacks = ctx.module_context.host_callbacks
+        if callable(callbacks[-1]):  # On a TPU, it is an object of the runtime's.
+            callbacks[-1] = interruptible(callbacks[-1])
+        return outputs
     if "cpu" not in (jax.config.jax_platforms or "cpu").split(","):
         raise RuntimeError(
             "This computation runs on several devices, but the types of its arrays name no mesh, "

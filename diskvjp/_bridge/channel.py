@@ -1,10 +1,21 @@
-"""The device's side of a sweep: the calls by which it writes and reads records.
+"""The protocol between a sweep on the device and the host.
 
-Each call takes a token and returns it, which is all that orders the calls. The token also names the
-`HostSweep` that answers them.
+    forward    start, put for each segment, finish
+    backward   open, then attempts until one is done or the host gives up:
+                 locate                             is the forward sweep's run there?
+                 if not, locate_replay              was a replay from these inputs kept?
+                 if not, restart and put for each   replay
+                 turn, get for each segment until one is lost, close
+
+Each call runs the `HostSweep` method of its name, on every shard. It takes a token and returns it,
+which is all that orders the calls; the token also names the `HostSweep`. A call that raises ends
+the sweep. Since a platform might swallow that exception and leave the results unwritten, no answer
+that stale or zeroed memory could give is taken for success.
 """
 
 import itertools
+import threading
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,104 +24,89 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._tracing.trees import Tree, types_of
-from .parcel import Parcel
+from .callback import HostFunction
+from .host import NO_RUN, TICKET_WORDS, HostSweep
+from .interrupts import after_interrupt
+from .record import RecordType
 from .shards import WORD
-from .sweep_host import HostSweep, Recording
-from .tickets import NO_RUN, TICKET_WORDS
 
 Token = jax.Array
 
 _FLAG = jax.ShapeDtypeStruct((), np.bool_)
 
+# By token, with the thread of the latest call. Only that sweep's own calls touch an entry.
+_sweeps: dict[int, tuple[HostSweep, int]] = {}
 _tokens = itertools.count(1)
-_sweeps: dict[int, HostSweep] = {}
 
 
 class Channel:
-    """The calls of one sweep, in this order.
+    """The calls of one sweep, as the device makes them.
 
-    Forward: `start`, `put` for each segment, `finish`.
-    Backward: `open`, `locate`, `turn`, `get` for each segment, `close`. After a miss it goes back
-    to `locate`. If that finds nothing, `locate_replay` comes next; and if that finds nothing
-    either, a replay, as `restart` and then `put` for each segment.
+    Args:
+        record_type: What `put` takes and `get` gives.
+        lanes: The sizes of the enclosing `vmap`s.
+        new_sweep: Makes the host's side from a shard's number and a ticket.
     """
 
-    def __init__(self, parcel: Parcel, recording: Recording) -> None:
-        self._parcel = parcel
-        self._recording = recording
-        self.wants_example = parcel.shards.is_automatic
+    def __init__(
+        self, record_type: RecordType, lanes: tuple[int, ...], new_sweep: Callable[..., HostSweep]
+    ) -> None:
+        self._records, self._shards = record_type, record_type.shards
+        self._lanes, self._new_sweep = lanes, new_sweep
+        self.wants_example = record_type.shards.is_automatic
 
     def start(self) -> Token:
-        def start(shard: np.ndarray) -> Sequence[Any]:
-            sweep = HostSweep(self._recording, int(shard))
-            sweep.begin(self._recording.total_rows)
-            return (_enrol(sweep),)
+        is_one_of_many = any(
+            frame.f_code.co_name == "_while_lowering" for frame, _ in traceback.walk_stack(None)
+        )
 
-        return self._parcel.ask(start, [WORD])[0]
+        def start(shard: np.ndarray) -> Sequence[Any]:
+            sweep = self._new_sweep(int(shard), NO_RUN)
+            sweep.start(is_one_of_many)
+            return _enrol(sweep)
+
+        return self._shards.ask(start, [WORD])[0]
 
     def put(self, token: Token, index: jax.Array, rows: jax.Array, record: Tree) -> Token:
         """Write a record, of which only the first `rows` are in use."""
-
-        @_on_sweep
-        def put(sweep: HostSweep, index: np.ndarray, rows: np.ndarray, *arrays: Any) -> None:
-            sweep.put(int(index), int(rows), arrays)
-
-        return self._parcel.send(put, [WORD], (token, index, rows), record)[0]
+        return self._records.send(_on_sweep(HostSweep.put), [WORD], (token, index, rows), record)[0]
 
     def finish(self, token: Token) -> jax.Array:
         """Return the run's ticket."""
-
-        def finish(_shard: np.ndarray, token: np.ndarray) -> Sequence[Any]:
-            return (_sweeps.pop(int(token)).finish(),)
-
-        ticket = jax.ShapeDtypeStruct((*self._recording.lanes, TICKET_WORDS), np.uint32)
-        words = self._parcel.ask(finish, [ticket], token)[0]
-        # Zeros mean a dead lane, whose records nobody checks. A swallowed exception may leave them.
+        ticket = jax.ShapeDtypeStruct((*self._lanes, TICKET_WORDS), np.uint32)
+        _, words = self._shards.ask(_on_sweep(HostSweep.finish), [WORD, ticket], token)
+        # Zeros mean a dead lane, whose records nobody checks.
         return jnp.maximum(words, jnp.broadcast_to(NO_RUN, words.shape))
 
     def open(self, ticket: jax.Array) -> Token:
-        def open(shard: np.ndarray, ticket: np.ndarray) -> Sequence[Any]:
-            return (_enrol(HostSweep(self._recording, int(shard), ticket)),)
-
-        return self._parcel.ask(open, [WORD], ticket)[0]
+        open = lambda shard, ticket: _enrol(self._new_sweep(int(shard), ticket))
+        return self._shards.ask(open, [WORD], ticket)[0]
 
     def locate(self, token: Token) -> tuple[Token, jax.Array]:
         """Return the token, and whether the ticket's run is there and, so far, intact."""
-        locate = _on_sweep(lambda sweep: (np.bool_(sweep.locate()),))
-        token, found = self._parcel.ask(locate, [WORD, _FLAG], token)
-        return token, self._parcel.everywhere(found)
+        token, found = self._shards.ask(_on_sweep(HostSweep.locate), [WORD, _FLAG], token)
+        return token, self._shards.everywhere(found)
 
     def locate_replay(self, token: Token, inputs: Tree) -> tuple[Token, jax.Array]:
         """Return the token, and whether a replay was kept. Raise if this sweep has replayed."""
-        locate = _on_sweep(lambda sweep, *arrays: (np.bool_(sweep.locate_replay(arrays)),))
-        parcel = Parcel(
-            types_of(inputs), [0] * len(jax.tree.leaves(inputs)), self._parcel.shards, None
-        )
-        token, found = parcel.send(locate, [WORD, _FLAG], (token,), inputs)
-        return token, self._parcel.everywhere(found)
+        kind = RecordType(types_of(inputs), [0] * len(jax.tree.leaves(inputs)), self._shards)
+        token, found = kind.send(_on_sweep(HostSweep.locate_replay), [WORD, _FLAG], [token], inputs)
+        return token, self._shards.everywhere(found)
 
     def restart(self, token: Token, total_rows: jax.Array) -> Token:
-        restart = _on_sweep(lambda sweep, total_rows: sweep.begin(int(total_rows)))
-        return self._parcel.ask(restart, [WORD], token, total_rows)[0]
+        return self._shards.ask(_on_sweep(HostSweep.restart), [WORD], token, total_rows)[0]
 
     def turn(self, token: Token, segments: jax.Array) -> Token:
-        turn = _on_sweep(lambda sweep, segments: sweep.turn(int(segments)))
-        return self._parcel.ask(turn, [WORD], token, segments)[0]
+        return self._shards.ask(_on_sweep(HostSweep.turn), [WORD], token, segments)[0]
 
     def get(self, token: Token, index: jax.Array, like: Tree) -> tuple[Token, jax.Array, Tree]:
         """Return the token, whether the record is intact, and the record or else zeros.
 
         If `wants_example`, the record is sharded `like` one that was put.
         """
-
-        @_on_sweep
-        def get(sweep: HostSweep, index: np.ndarray) -> Sequence[Any]:
-            intact, arrays = sweep.get(int(index))
-            return np.uint32(index + 1 if intact else 0), *arrays
-
-        # Not a flag: where an exception is swallowed, the buffer may still hold the last answer.
-        (token, echo), record = self._parcel.fetch(get, [WORD, WORD], token, index, like=like)
-        return token, self._parcel.everywhere(echo == (index + 1).astype(np.uint32)), record
+        get = _on_sweep(HostSweep.get)
+        (token, echo), record = self._records.fetch(get, [WORD, WORD], token, index, like=like)
+        return token, self._shards.everywhere(echo == (index + 1).astype(np.uint32)), record
 
     def close(self, token: Token, done: jax.Array, last: jax.Array, drift: jax.Array) -> Token:
         """End an attempt of a backward sweep. The token must be used, or JAX drops the call.
@@ -120,40 +116,35 @@ class Channel:
             last: The device will make no other attempt, so it is an error not to be `done`.
             drift: How far a recomputed state was from the recorded one, if that is too far, or 0.
         """
-
-        @_on_sweep
-        def check(sweep: HostSweep, done: np.ndarray, last: np.ndarray) -> None:
-            if last and not done:
-                sweep.give_up()
-
-        def close(shard: np.ndarray, token: np.ndarray, *args: np.ndarray) -> Sequence[Any]:
-            done, last, drift = args
-            results = check(shard, token, done, last)
-            if done:
-                _sweeps.pop(int(token)).close()
-                if drift:
-                    self._recording.on_drift(float(drift))
-            return results
-
-        return self._parcel.ask(close, [WORD], token, done, last, drift)[0]
+        return self._shards.ask(_on_sweep(HostSweep.close), [WORD], token, done, last, drift)[0]
 
 
-def _enrol(sweep: HostSweep) -> np.uint32:
+def _enrol(sweep: HostSweep) -> Sequence[Any]:
     token = next(_tokens) % 2**32
-    _sweeps[token] = sweep
-    return np.uint32(token)
+    _sweeps[token] = sweep, threading.get_ident()
+    return (np.uint32(token),)
 
 
-def _on_sweep(action: Callable[..., Sequence[Any] | None]) -> Any:
-    """Return a host function that acts on a token's sweep, and closes the sweep if that raises."""
-
+def _on_sweep(method: Callable[..., Sequence[Any] | None]) -> HostFunction:
     def function(_shard: np.ndarray, token: np.ndarray, *args: np.ndarray) -> Sequence[Any]:
-        number = int(token)
+        sweep, _ = _sweeps.pop(int(token))
         try:
-            results = action(_sweeps[number], *args)
+            results = method(sweep, *args)
         except BaseException:
-            _sweeps.pop(number).close(failed=True)
+            sweep.abandon()
             raise
-        return np.uint32(number), *(results or ())
+        if not sweep.is_over:
+            _sweeps[int(token)] = sweep, threading.get_ident()
+        return np.uint32(token), *(results or ())
 
     return function
+
+
+def _abandon_interrupted_sweeps() -> None:
+    for token, (sweep, thread) in list(_sweeps.items()):
+        if thread == threading.get_ident():
+            del _sweeps[token]
+            sweep.abandon()
+
+
+after_interrupt.append(_abandon_interrupted_sweeps)

@@ -3,22 +3,17 @@
 import contextlib
 import dataclasses
 import os
-import threading
 from collections.abc import Iterator
 
 import jax
 
 from .._backends import default_uri, normalize_uri, redact
-from .._store import Contents, Profile, Store, assumed_profile, open_store
+from .._store import OpenStore, Profile, Store, store_at
 
 StoreLike = Store | str | os.PathLike[str]
 
 # Part of jit's cache key, so a jitted function follows the store in force when it is called.
 _in_force = jax.make_user_context(None)
-
-# The stores that were named by a URI. They stay open until exit: a pullback may outlive any block.
-_shared: dict[str, Store] = {}
-_lock = threading.Lock()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,43 +22,28 @@ class Choice:
 
     target: Store | str | None
 
-    def open(self) -> Store:
+    def open(self) -> OpenStore:
         """Return the store, or raise a `StoreError` that says why it cannot be used."""
-        if isinstance(self.target, Store):
-            self.target._contents()
-            return self.target
-        uri = self.target or default_uri()
-        with _lock:
-            if uri not in _shared or _shared[uri]._closed:
-                _shared[uri] = open_store(uri)
-            return _shared[uri]
+        return self._store(opened=True)._opened()
 
-    def contents(self) -> Contents:
-        return self.open()._contents()
+    contents = open
 
     def profile(self) -> Profile:
-        traffic = self.contents().runs.traffic
-        backend = traffic.backend
-        speed = backend.bytes_per_second, backend.latency_seconds, backend.cache_bytes
-        return Profile(*speed, backend.concurrency, traffic.space.max_bytes, traffic.buffer_bytes)
+        return self.open().profile
 
     def assumed_profile(self) -> Profile:
         """Return the profile if the store is open, else typical figures. It opens nothing."""
-        store = self.target if isinstance(self.target, Store) else _shared.get(self._uri)
-        if store is not None and store._opened is not None and not store._closed:
-            return self.profile()
-        return assumed_profile(self._uri)
+        return self._store(opened=False)._assumed_profile()
 
     @property
     def location(self) -> str:
         """The store's URI without credentials, for messages. It opens nothing."""
-        return redact(self._uri)
+        return self._store(opened=False)._location
 
-    @property
-    def _uri(self) -> str:
+    def _store(self, opened: bool) -> Store:
         if isinstance(self.target, Store):
-            return self.target._settings.uri
-        return self.target or default_uri()
+            return self.target
+        return store_at(self.target or default_uri(), opened)
 
     def __repr__(self) -> str:
         return redact(self.target) if isinstance(self.target, str) else repr(self.target)
@@ -87,15 +67,6 @@ def use_store(store: StoreLike | None) -> Iterator[Store]:
         store: A URI, a path or an open store. `None` yields the store that is in force already.
     """
     choice = choose_store(store)
-    opened = choice.open()
+    opened = choice._store(opened=True)
     with _in_force(choice):
         yield opened
-
-
-def _renew_lock() -> None:
-    global _lock
-    _lock = threading.Lock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_lock)

@@ -11,6 +11,8 @@ flags are combined, and a call that fails on one of them raises on all.
 import dataclasses
 import itertools
 import math
+import os
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -20,13 +22,16 @@ import numpy as np
 from jax import P, lax
 from jax.sharding import AbstractMesh
 
-from .._errors import StoreError
+from .._errors import StoreError, warn
 from .._tracing.staged import stage
 from .._tracing.trees import zeros
 from .callback import HostFunction, call_host
 from .marks import as_uniform
 
 WORD = jax.ShapeDtypeStruct((), np.uint32)
+
+_ABORT_FLAG = "--xla_cpu_collective_call_terminate_timeout_seconds"
+_LONG_WAIT_SECONDS = 20.0
 
 _error_numbers = itertools.count(1)
 _errors: dict[int, Exception] = {}
@@ -104,36 +109,47 @@ class Shards:
 
         return mapped
 
-    # What follows is for use within `on_each`.
-
-    def index(self) -> jax.Array:
-        if self.mesh.size <= 1:
-            return jnp.uint32(0)
-        return as_uniform(lax.axis_index(self.mesh.axis_names)).astype(np.uint32)
+    def ask(self, function: HostFunction, result_types: Sequence[Any], *args: Any) -> list[Any]:
+        """Call `function(shard, *args)` on each device, with small arguments and results."""
+        return self.on_each(lambda args: self.call(function, result_types, *args), (P(),), P())(
+            args
+        )
 
     def everywhere(self, flag: jax.Array) -> jax.Array:
         """Return whether a flag is set on all coupled devices."""
-        if not self.coupled:
-            return flag
-        word = lax.pcast(flag.astype(np.uint32), self.coupled, to="varying")
-        return as_uniform(lax.pmin(word, self.coupled)) > 0
+        return self.on_each(self._all, (P(),), P())(flag)
 
     def call(self, function: HostFunction, result_types: Sequence[Any], *args: Any) -> list[Any]:
-        """Call the host. If that raises on one of the coupled devices, it raises on all."""
+        """Within `on_each`, call `function(shard, *args)`. All coupled devices raise, or none."""
+        shard = as_uniform(lax.axis_index(self.mesh.axis_names)) if self.mesh.size > 1 else 0
+        args = jnp.asarray(shard, np.uint32), *args
         if not self.coupled:
             return call_host(function, result_types, *args)
+        may_abort = jax.default_backend() == "cpu" and _ABORT_FLAG not in os.getenv("XLA_FLAGS", "")
 
         def caught(*args: Any) -> Sequence[Any]:
+            alarm = threading.Timer(_LONG_WAIT_SECONDS, _warn_of_abort)
+            alarm.daemon = True
             try:
+                if may_abort:
+                    alarm.start()
                 return np.uint32(0), *function(*args)
             except Exception as error:
                 number = next(_error_numbers)
                 _errors[number] = error
                 return np.uint32(number), *(np.zeros(t.shape, t.dtype) for t in result_types)
+            finally:
+                alarm.cancel()
 
         error, first, *rest = call_host(caught, [WORD, *result_types], *args)
-        fine = self.everywhere(error == 0)
+        fine = self._all(error == 0)
         return [*call_host(_raise_unless, result_types[:1], fine, error, first), *rest]
+
+    def _all(self, flag: jax.Array) -> jax.Array:
+        if not self.coupled:
+            return flag
+        word = lax.pcast(flag.astype(np.uint32), self.coupled, to="varying")
+        return as_uniform(lax.pmin(word, self.coupled)) > 0
 
     def _devices(self, names: Iterable[Any]) -> int:
         return math.prod(self.mesh.shape[name] for name in names if name is not None)
@@ -142,6 +158,15 @@ class Shards:
         groups = [e if isinstance(e, tuple) else (e,) for e in spec]
         kept = [tuple(n for n in some if n in self.mesh.explicit_axes) or None for some in groups]
         return jax.NamedSharding(self.mesh, P(*kept))
+
+
+def _warn_of_abort() -> None:
+    """XLA's abort cannot be caught, and its message names no store. So this comes first."""
+    warn(
+        f"One shard has waited {_LONG_WAIT_SECONDS:g} s for its store. On the CPU, XLA aborts the "
+        "process when the others have waited 40 s for it. To outlast a slow store, set "
+        f"XLA_FLAGS='{_ABORT_FLAG}=3600 --xla_cpu_collective_timeout_seconds=3600'."
+    )
 
 
 def _raise_unless(fine: np.ndarray, error: np.ndarray, value: np.ndarray) -> Sequence[Any]:

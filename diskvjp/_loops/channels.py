@@ -1,13 +1,14 @@
 """What a loop's records hold, and the channel by which a sweep writes and reads them."""
 
+import functools
 from collections.abc import Callable
 
 import jax
 
 from .._bridge.channel import Channel
-from .._bridge.parcel import Parcel
+from .._bridge.host import HostSweep
+from .._bridge.record import RecordType
 from .._bridge.shards import Shards
-from .._bridge.sweep_host import Recording
 from .._planner import Plan
 from .._tracing.staged import memoized
 from .._tracing.traits import Traits
@@ -18,7 +19,7 @@ from .steps import take_apart
 
 def stored_bytes(loop: Loop, types: Tree) -> int:
     """Return the size of one device's record of these leaves, after any lossy compression."""
-    return _parcel(loop, types, Shards.of(loop.types)).layout.size_bytes
+    return _record_type(loop, types, Shards.of(loop.types)).layout.size_bytes
 
 
 def local_shards(loop: Loop) -> int:
@@ -38,23 +39,23 @@ def open_channel(
     shards = Shards.of(loop.types, traits.collective_axes)
     if plan.strategy == "carries":
         rows, total_rows = 1, plan.segments
-        parcel = _parcel(loop, parts.carry_types, shards)
+        record_type = _record_type(loop, parts.carry_types, shards)
     else:
         rows, total_rows = plan.segment_length, plan.length
-        parcel = _parcel(loop, parts.stored_types, shards, rows)
-    signature = _identity(loop), lanes
-    recording = Recording(
-        options.store,
-        parcel.layout,
-        signature,
-        lanes,
-        rows,
-        total_rows,
-        local_shards(loop),
-        options.progress,
-        on_drift,
+        record_type = _record_type(loop, parts.stored_types, shards, rows)
+    new_sweep = functools.partial(
+        HostSweep,
+        choice=options.store,
+        layout=record_type.layout,
+        signature=(_identity(loop), lanes),
+        lanes=lanes,
+        rows=rows,
+        total_rows=total_rows,
+        local_shards=local_shards(loop),
+        progress=options.progress,
+        on_drift=on_drift,
     )
-    return Channel(parcel, recording)
+    return Channel(record_type, lanes, new_sweep)
 
 
 @memoized
@@ -63,12 +64,12 @@ def _identity(_loop: Loop) -> object:
     return object()
 
 
-def _parcel(loop: Loop, types: Tree, shards: Shards, steps: int | None = None) -> Parcel:
-    """Return the parcel for leaves of `types`, or for stacks of them if `steps` is given."""
+def _record_type(loop: Loop, types: Tree, shards: Shards, steps: int | None = None) -> RecordType:
+    """Return the record type for leaves of `types`, or for stacks of them if `steps` is given."""
     stacked = int(steps is not None)
     outer_ndims = [stacked + _lane_axes(aval.shape, loop.lanes) for aval in jax.tree.leaves(types)]
     types = types if steps is None else stacked_types(types, steps)
-    return Parcel(types, outer_ndims, shards, loop.options.compression, first_axis=stacked)
+    return RecordType(types, outer_ndims, shards, loop.options.compression, first_axis=stacked)
 
 
 def _lane_axes(shape: tuple[int, ...], lanes: tuple[int, ...]) -> int:

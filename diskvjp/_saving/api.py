@@ -13,27 +13,30 @@ from .._bridge.lossy import check_compression
 from .._bridge.shards import Shards
 from .._tracing.traits import Traits
 from .._tracing.trees import Tree, cotangent_types, types_of, zeros
+from .ops import Collect, Deposit, Load, Save, handle_types, with_lanes
 from .records import ADDRESS_WORDS
-from .transfers import Cargo, Collect, Deposit, Load, Save, handle_types, with_lanes
+
+Types = tuple[Any, ...]
 
 
 @functools.partial(
     jax.tree_util.register_dataclass,
-    data_fields=["_address", "_token"],
-    meta_fields=["_cargo", "_structure", "_others"],
+    data_fields=["_address", "_code"],
+    meta_fields=["_types", "_compression", "_structure", "_others"],
 )
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Handle:
     """Names what `save` stored. It is a pytree of 80 bytes, which only `load` should look into."""
 
     _address: jax.Array
-    _token: jax.Array
-    _cargo: Cargo
+    _code: jax.Array
+    _types: Types
+    _compression: str | None
     _structure: Any
     _others: tuple[tuple[int, Any], ...]
 
     def __repr__(self) -> str:
-        return f"<Handle of {', '.join(aval.str_short() for aval in self._cargo.types)}>"
+        return f"<Handle of {', '.join(aval.str_short() for aval in self._types)}>"
 
 
 def save(tree: Any, *, store: StoreLike | None = None, compression: str | None = None) -> Handle:
@@ -57,8 +60,9 @@ def save(tree: Any, *, store: StoreLike | None = None, compression: str | None =
     leaves, structure = jax.tree.flatten(tree)
     others = tuple((at, leaf) for at, leaf in enumerate(leaves) if not valid_jaxtype(leaf))
     arrays = tuple(jnp.asarray(leaf) for leaf in leaves if valid_jaxtype(leaf))
-    cargo = Cargo(types_of(arrays), compression)
-    return Handle(*_save(cargo, choice, arrays), cargo, structure, others)
+    types = types_of(arrays)
+    address, code = _save(types, compression, choice, arrays)
+    return Handle(address, code, types, compression, structure, others)
 
 
 def load(handle: Handle, *, consume: bool = False) -> Any:
@@ -77,7 +81,8 @@ def load(handle: Handle, *, consume: bool = False) -> Any:
         raise ValueError(
             "This handle was cut or reshaped. Stack and index handles on leading axes."
         )
-    leaves = list(_load(handle._cargo, bool(consume), handle._address, handle._token))
+    kind = handle._types, handle._compression
+    leaves = list(_load(*kind, bool(consume), handle._address, handle._code))
     for at, leaf in handle._others:
         leaves.insert(at, leaf)
     return jax.tree.unflatten(handle._structure, leaves)
@@ -88,52 +93,53 @@ def _cached(kind: Any, *fields: Any) -> Any:
     return kind(*fields)
 
 
-def _transfer(kind: Any, cargo: Cargo, lanes: tuple[int, ...], result: Tree, *rest: Any) -> Any:
+def _transfer(
+    kind: Any, types: Types, codec: str | None, lanes: tuple[int, ...], result: Tree, *rest: Any
+) -> Any:
     """Return the identical operation for equal requests, so that eager calls compile once."""
     traits = Traits(x64=jax.enable_x64.value)
-    return _cached(kind, cargo, lanes, with_lanes(result, lanes), traits, *rest)
+    return _cached(kind, types, codec, lanes, with_lanes(result, lanes), traits, *rest)
 
 
-def _differentiable(leaves: Any, cargo: Cargo) -> tuple[Any, ...]:
-    inexact = lambda aval: jnp.issubdtype(aval.dtype, jnp.inexact)
-    return tuple(leaf if inexact(aval) else None for leaf, aval in zip(leaves, cargo.types))
+def _differentiable(leaves: Any, types: Types) -> tuple[Any, ...]:
+    has_tangent = lambda aval: aval.to_tangent_aval().dtype != jax.dtypes.float0
+    return tuple(leaf if has_tangent(aval) else None for leaf, aval in zip(leaves, types))
 
 
-def _cotangent_cargo(cargo: Cargo) -> Cargo:
-    return Cargo(cotangent_types(_differentiable(cargo.types, cargo)), None)
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _save(types: Types, codec: str | None, store: Choice, leaves: Tree) -> Tree:
+    address, code = handle_types(Shards.of(types))
+    words = _transfer(Save, types, codec, (), address, store)(leaves)
+    # From the address, so that under `vmap` each lane has a code, and so a cotangent, of its own.
+    return words, zeros(code) * words[0].astype(code.dtype)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _save(cargo: Cargo, store: Choice, leaves: Tree) -> tuple[jax.Array, jax.Array]:
-    address, token = handle_types(Shards.of(cargo.types))
-    words = _transfer(Save, cargo, (), address, store)(leaves)
-    # From the address, so that under `vmap` each lane has a token, and so a cotangent, of its own.
-    return words, zeros(token) * words[0].astype(token.dtype)
+def _save_forward(*args: Any) -> Tree:
+    address, code = _save(*args)
+    return (address, code), address
 
 
-def _save_forward(cargo: Cargo, store: Choice, leaves: Tree) -> Tree:
-    address, token = _save(cargo, store, leaves)
-    return (address, token), address
+def _save_backward(types: Types, _codec: Any, _store: Any, address: Any, cotangents: Tree) -> Tree:
+    types = cotangent_types(_differentiable(types, types))
+    return (_transfer(Collect, types, None, (), types)(address, cotangents[1]),)
 
 
-def _save_backward(cargo: Cargo, _store: Choice, address: jax.Array, cotangents: Tree) -> Tree:
-    cargo = _cotangent_cargo(cargo)
-    return (_transfer(Collect, cargo, (), cargo.types)(address, cotangents[1]),)
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _load(types: Types, codec: str | None, consume: bool, address: jax.Array, _code: Any) -> Tree:
+    return _transfer(Load, types, codec, address.shape[:-1], types, consume)(address)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _load(cargo: Cargo, consume: bool, address: jax.Array, _token: jax.Array) -> Tree:
-    return _transfer(Load, cargo, address.shape[:-1], cargo.types, consume)(address)
+def _load_forward(types: Types, codec: Any, consume: bool, address: Any, code: Any) -> Tree:
+    return _load(types, codec, consume, address, code), address
 
 
-def _load_forward(cargo: Cargo, consume: bool, address: jax.Array, token: jax.Array) -> Tree:
-    return _load(cargo, consume, address, token), address
-
-
-def _load_backward(cargo: Cargo, _consume: bool, address: jax.Array, cotangents: Tree) -> Tree:
-    _, token = handle_types(Shards.of(cargo.types))
-    deposit = _transfer(Deposit, _cotangent_cargo(cargo), address.shape[:-1], token)
-    return None, deposit(address, _differentiable(cotangents, cargo))
+def _load_backward(
+    types: Types, _codec: Any, _consume: Any, address: Any, cotangents: Tree
+) -> Tree:
+    _, code = handle_types(Shards.of(types))
+    stored = cotangent_types(_differentiable(types, types))
+    deposit = _transfer(Deposit, stored, None, address.shape[:-1], code)
+    return None, deposit(address, _differentiable(cotangents, types))
 
 
 _save.defvjp(_save_forward, _save_backward)

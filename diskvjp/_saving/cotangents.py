@@ -1,7 +1,7 @@
 """How a cotangent travels from `load` back to `save`, through a handle far smaller than itself.
 
 The backward rule of `load` writes its cotangent as a record, and returns a random code as the
-cotangent of the handle's token. JAX adds up the codes of all loads of a handle. The backward rule
+cotangent of the handle's `_code`. JAX adds up the codes of all loads of a handle. The backward rule
 of `save` gets that sum, and finds the pending records whose codes add up to it exactly. One running
 total for each handle would be simpler, but it would mix the lanes of `jacrev`.
 
@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._errors import StoreError
-from .records import Address, contents_at
+from .records import Address, store_of
 
 CODE_WORDS = 16
 
@@ -39,7 +39,7 @@ def deposit(handles: Sequence[Address], cotangents: Sequence[Address]) -> np.nda
         for code, handle, cotangent in zip(codes, handles, cotangents, strict=True):
             if handle.store_id:
                 code[:] = 1, ranks[handle], *_random.integers(-127, 128, CODE_WORDS - 2)
-                contents_at(handle).shelf.notes.setdefault(handle, []).append(
+                store_of(handle).saved.notes.setdefault(handle, []).append(
                     _Pending(code.copy(), cotangent)
                 )
                 ranks[handle] += 1
@@ -51,7 +51,7 @@ def collect(handle: Address, total: np.ndarray) -> list[Address]:
     if not total.any():
         return []
     with _lock:
-        notes = contents_at(handle).shelf.notes
+        notes = store_of(handle).saved.notes
         pending: list[_Pending] = notes.get(handle, [])
         codes = np.array([entry.code for entry in pending], np.float64).reshape(-1, CODE_WORDS)
         for chosen in _guesses(codes, total) if np.isfinite(total).all() else ():

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._errors import StoreError
-from .._store import Contents, Layout, find_contents
+from .._store import Layout, OpenStore, find_store
 
 ADDRESS_WORDS = 4
 
@@ -30,9 +30,9 @@ def addresses_in(words: np.ndarray) -> list[Address]:
     return [Address(*row) for row in words.reshape(-1, ADDRESS_WORDS).tolist()]
 
 
-def contents_at(address: Address) -> Contents:
-    if contents := find_contents(address.store_id):
-        return contents
+def store_of(address: Address) -> OpenStore:
+    if store := find_store(address.store_id):
+        return store
     raise StoreError(
         "Cannot load this handle: its store is closed, or belongs to another process. Keep the "
         "store open for as long as its handles are in use."
@@ -40,7 +40,7 @@ def contents_at(address: Address) -> Contents:
 
 
 def write(
-    contents: Contents,
+    store: OpenStore,
     site: Hashable,
     signature: Hashable,
     layout: Layout,
@@ -51,8 +51,8 @@ def write(
     words = np.zeros((math.prod(lanes), ADDRESS_WORDS), np.uint32)
     if len(words):
         words[:, :3] = (
-            contents.id,
-            *contents.shelf.save(site, signature, layout, len(words), arrays),
+            store.id,
+            *store.saved.save(site, signature, layout, len(words), arrays),
         )
         words[:, 3] = np.arange(len(words))
     return words.reshape(*lanes, ADDRESS_WORDS)
@@ -70,14 +70,14 @@ def read_sums(
     sums: list[np.ndarray] | None = None
     filled: set[int] = set()
     for record, moves in by_record.items():
-        shelf = contents_at(record).shelf
-        rows = shelf.load(record.run, record.record, signature)
+        saved = store_of(record).saved
+        rows = saved.load(record.run, record.record, signature)
         in_place = len(by_record) == 1 and all(position == lane for position, lane in moves)
         if consume:
             # A load of the whole batch speaks for its dead lanes too.
             whole = in_place and all(len(array) == len(wanted) for array in rows)
             lanes = range(len(wanted)) if whole else [lane for _, lane in moves]
-            shelf.consume(record.run, record.record, lanes)
+            saved.consume(record.run, record.record, lanes)
         if in_place and all(len(array) == len(moves) == len(wanted) for array in rows):
             sums = rows
             break

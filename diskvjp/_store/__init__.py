@@ -1,33 +1,27 @@
 """The store: runs of checksummed records, written behind the computation and read ahead of it.
 
-This layer knows NumPy and backends, and nothing of JAX.
+This layer knows NumPy and backends, and nothing of JAX. `io.py` opens with its threading rules.
 """
 
+from .io import WRITE_LESS, Prefetch, Stats, records_in_flight
 from .layout import LOSSLESS, Layout, Leaf
-from .profile import Profile, assumed_profile
-from .reader import Reader
-from .records import Run, Stats
-from .runs import Runs, warn
-from .space import WRITE_LESS
-from .store import Contents, Store, before_close, find_contents, open_store
-from .traffic import records_in_flight
+from .runs import SweepRun
+from .store import OpenStore, Profile, Store, before_close, find_store, open_store, store_at
 
 __all__ = [
     "LOSSLESS",
     "WRITE_LESS",
-    "Contents",
     "Layout",
     "Leaf",
+    "OpenStore",
+    "Prefetch",
     "Profile",
-    "Reader",
-    "Run",
-    "Runs",
     "Stats",
     "Store",
-    "assumed_profile",
+    "SweepRun",
     "before_close",
-    "find_contents",
+    "find_store",
     "open_store",
     "records_in_flight",
-    "warn",
+    "store_at",
 ]

@@ -1,13 +1,15 @@
-"""How a record's arrays become bytes, and back.
+"""A record in host memory: how its arrays become bytes and back, and the buffers that hold them.
 
 A record is its arrays' bytes in C order, one array after another, with no header: shapes, dtypes,
 sizes and checksums stay in the process that wrote it, so nothing read from a store is trusted.
 Lossless compression replaces each array by Blosc frames, byte-shuffled for the array's dtype.
 """
 
+import collections
 import dataclasses
 import functools
 import math
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +21,8 @@ LOSSLESS = ("zstd", "lz4")
 
 # Blosc takes at most 2 GiB at once, and each frame needs a temporary buffer of its size.
 _FRAME_BYTES = 32 * 2**20
+_SMALLEST_POOLED_BYTES = 128 * 1024
+_MOST_SPARES = 4
 
 
 class Leaf(NamedTuple):
@@ -94,3 +98,34 @@ class Layout:
         for leaf, span in self._spans:
             for start in range(span.start, span.stop, _FRAME_BYTES):
                 yield slice(start, min(start + _FRAME_BYTES, span.stop)), leaf.dtype.itemsize
+
+
+class BufferPool:
+    """Lends staging buffers again and again, as touching fresh memory costs more than a copy.
+
+    One comes back only when no array refers to it, so never while it is in flight.
+    """
+
+    def __init__(self) -> None:
+        # No lock: a buffer may come back during garbage collection, on any thread at any moment.
+        self._spares: collections.deque[Bytes] = collections.deque(maxlen=_MOST_SPARES)
+
+    def lend(self, size_bytes: int) -> Bytes:
+        if size_bytes < _SMALLEST_POOLED_BYTES:
+            return np.empty(size_bytes, np.uint8)
+        memory = self._spare(size_bytes)
+        # Through a memoryview, so that every view of the loan has the loan as its base.
+        loan = np.frombuffer(memory.data, np.uint8)
+        weakref.finalize(loan, self._spares.append, memory)
+        return loan
+
+    def release(self) -> None:
+        self._spares.clear()
+
+    def _spare(self, size_bytes: int) -> Bytes:
+        try:
+            while (memory := self._spares.pop()).size != size_bytes:
+                pass
+        except IndexError:
+            return np.empty(size_bytes, np.uint8)
+        return memory

@@ -1,4 +1,8 @@
-"""The store that users hold, and its life across `fork`, pickling and exit."""
+"""The store that users hold, and its life across `fork`, pickling and exit.
+
+A `Store` is its settings, and an `OpenStore` for as long as it is open in this process. `_opening`
+guards that link and the tables below; the threading rules of all the rest are in `io.py`.
+"""
 
 import atexit
 import contextlib
@@ -12,35 +16,105 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
-from .._backends import from_environment, normalize_uri, open_backend, redact
-from .._errors import StoreError
+from .._backends import (
+    PATIENCE_SECONDS,
+    Speed,
+    from_environment,
+    normalize_uri,
+    open_backend,
+    redact,
+    typical_speed,
+)
 from .._sizes import parse_size
-from .records import Stats
+from .io import Io, Run, Stats, closed_error
 from .runs import Runs
-from .shelf import Shelf
+from .saved import SavedRecords
 
 _logger = logging.getLogger("diskvjp")
 
-_PATIENCE_SECONDS = 60.0
-_PATIENCE_AT_EXIT_SECONDS = 3.0
+# How long to wait for the backend calls that are under way.
+_CLOSING_SECONDS = 60.0
+_EXITING_SECONDS = 3.0
 
-
-@dataclasses.dataclass(frozen=True)
-class Contents:
-    """What one process has in one store. Its random `id` names it in tickets and handles."""
-
-    id: int
-    runs: Runs
-    shelf: Shelf
-
-
-# Everything that is open in this process. A forked child starts with nothing.
-_open: dict[int, Contents] = {}
-_unpickled: dict[int, "Store"] = {}
+_opening = threading.RLock()
+_open: dict[int, "OpenStore"] = {}  # By id. A forked child starts with none.
+_shared: dict[str | int, "Store"] = {}  # Those that a URI names, or that came in a pickle.
 _exiting = threading.Event()
 
 before_close: list[Callable[[], None]] = []
 """Functions by which a higher layer waits for its work, which may still need a store."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Profile:
+    """All that the planner knows of a store. The first four fields are those of its `Backend`."""
+
+    bytes_per_second: float = 500e6
+    latency_seconds: float = 0.0005
+    cache_bytes: int = 0
+    concurrency: int = 2
+    max_bytes: int | None = None
+    buffer_bytes: int | None = None
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class _Settings:
+    uri: str
+    max_bytes: int | None
+    buffer_bytes: int | None = None
+    storage_options: dict[str, Any] | None = None
+    bytes_per_second: int | None = None
+    latency_seconds: float | None = None
+    patience_seconds: float = PATIENCE_SECONDS
+
+    def profile(self, speed: Speed) -> Profile:
+        """Return a backend's figures, except where the user has stated others."""
+        return Profile(
+            self.bytes_per_second or speed.bytes_per_second,
+            speed.latency_seconds if self.latency_seconds is None else self.latency_seconds,
+            0 if self.bytes_per_second else speed.cache_bytes,
+            speed.concurrency,
+            self.max_bytes,
+            self.buffer_bytes,
+        )
+
+
+class OpenStore:
+    """What one process has in one store. Its random `id` names it in tickets and handles."""
+
+    def __init__(self, settings: _Settings) -> None:
+        backend = open_backend(settings.uri, settings.storage_options, settings.patience_seconds)
+        self.id, self.location = secrets.randbelow(2**32 - 1) + 1, backend.location
+        self.profile = settings.profile(backend)
+        self._io = Io(backend, settings.max_bytes, settings.buffer_bytes, self._make_room)
+        self.saved = SavedRecords(self._io)
+        self.runs = Runs(self._io, self.saved.live_bytes)
+        self.stats, self.warn_of_failures = self._io.stats, self._io.warn_of_failures
+        _open[self.id] = self
+        # Handlers run last first, and this one needs what the backend's drivers tear down.
+        atexit.unregister(_close_all)
+        atexit.register(_close_all)
+        _logger.info("Records go to %s", self.location)
+
+    def flush(self) -> None:
+        self.saved.settle()
+        self._io.flush()
+        self.warn_of_failures()
+
+    def clear(self) -> None:
+        self.saved.clear()
+        self.runs.clear()
+
+    def close(self, wait_seconds: float) -> None:
+        self._io.close(wait_seconds)
+        self.clear()
+        _open.pop(self.id, None)
+
+    def _make_room(self, needy: Run, urgent: bool) -> bool:
+        """Delete what is least likely to be missed."""
+        if self.runs.evict(needy, urgent=False):
+            return True
+        return urgent and (self.runs.evict(needy, urgent=True) or self.saved.drop_lingering())
 
 
 class Store:
@@ -50,46 +124,36 @@ class Store:
     store at the same URI, with records and statistics of its own.
     """
 
-    def __init__(self, settings: "_Settings") -> None:
+    def __init__(self, settings: _Settings) -> None:
         self._settings = settings
-        self._closed = False
-        self._opened: Contents | None = None
-        self._pid = 0
+        self._location = redact(settings.uri)
         self._name = secrets.randbits(64)
-        self._locks: dict[int, threading.Lock] = {}
+        self._id = 0  # That of its `OpenStore`.
+        self._closed = False
+        self._last_stats = Stats()
 
     def flush(self) -> None:
         """Wait until every queued write and deletion is done."""
-        contents = self._contents(even_closed=True)
-        contents.shelf.settle()
-        contents.runs.traffic.flush()
-        contents.runs.warn_of_failures()
+        if opened := find_store(self._id):
+            opened.flush()
 
     def stats(self) -> Stats:
         """Return the counts so far. They are exact once results are ready and `flush` returned."""
-        return self._contents(even_closed=True).runs.traffic.counts.stats()
+        opened = find_store(self._id)
+        return opened.stats() if opened else self._last_stats
 
     def clear(self) -> None:
         """Delete every record. Pullbacks still work, by replay; handles from `save` do not."""
-        contents = self._contents(even_closed=True)
-        contents.shelf.clear()
-        contents.runs.clear()
-        self.flush()
+        if opened := find_store(self._id):
+            opened.clear()
+            opened.flush()
 
     def close(self) -> None:
         """Wait for computations that are under way, and remove all that the store created."""
-        if not self._closed and self._pid == os.getpid():
+        if self._id in _open and not self._closed:
             for wait in before_close:
                 wait()
         self._close_now()
-
-    def _close_now(self) -> None:
-        with self._lock:
-            self._closed = True
-            contents = self._opened if self._pid == os.getpid() else None
-        if contents is not None:
-            _close(contents, _PATIENCE_SECONDS)
-            contents.runs.warn_of_failures()
 
     def __enter__(self) -> Self:
         return self
@@ -101,7 +165,7 @@ class Store:
             self._close_now()
 
     def __repr__(self) -> str:
-        return f"<{'closed ' * self._closed}Store {redact(self._settings.uri)}>"
+        return f"<{'closed ' * self._closed}Store {self._location}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle, (self._name, self._settings)
@@ -110,45 +174,32 @@ class Store:
         # Libraries copy the modules and configurations that hold a store; it stays the same one.
         return self
 
-    @property
-    def _lock(self) -> threading.Lock:
-        # One for each process, as another thread may hold the parent's at a fork.
-        return self._locks.setdefault(os.getpid(), threading.Lock())
+    # What follows is for the layers above, and not for users.
 
-    def _contents(self, even_closed: bool = False) -> Contents:
-        with self._lock:
-            if self._opened is None or self._pid != os.getpid():
-                if self._closed or _exiting.is_set():
-                    raise StoreError(f"The store at {redact(self._settings.uri)} is closed.")
-                self._opened, self._pid = self._settings.open(), os.getpid()
-        if not even_closed:
-            self._opened.runs.check_open()
-        return self._opened
+    def _opened(self) -> OpenStore:
+        """Return this process's part of the store, which the first use opens."""
+        if (opened := find_store(self._id)) and not self._closed:
+            return opened
+        with _opening:
+            if self._closed or (_exiting.is_set() and self._id not in _open):
+                raise closed_error(self._location)
+            if self._id not in _open:
+                self._id = OpenStore(self._settings).id
+            return _open[self._id]
 
+    def _assumed_profile(self) -> Profile:
+        opened = find_store(self._id)
+        return (
+            opened.profile if opened else self._settings.profile(typical_speed(self._settings.uri))
+        )
 
-@dataclasses.dataclass(frozen=True, repr=False)
-class _Settings:
-    uri: str
-    max_bytes: int | None
-    buffer_bytes: int | None
-    storage_options: dict[str, Any]
-    bytes_per_second: int | None
-    latency_seconds: float | None
-
-    def open(self) -> Contents:
-        backend = open_backend(self.uri, self.storage_options)
-        if self.bytes_per_second is not None:
-            backend.bytes_per_second, backend.cache_bytes = self.bytes_per_second, 0
-        if self.latency_seconds is not None:
-            backend.latency_seconds = self.latency_seconds
-        runs = Runs(backend, self.max_bytes, self.buffer_bytes)
-        contents = Contents(secrets.randbelow(2**32 - 1) + 1, runs, Shelf(runs))
-        _open[contents.id] = contents
-        # Handlers run last first, and this one needs what the backend's drivers tear down.
-        atexit.unregister(_close_all)
-        atexit.register(_close_all)
-        _logger.info("Records go to %s", backend.location)
-        return contents
+    def _close_now(self) -> None:
+        with _opening:
+            self._closed, opened = True, find_store(self._id)
+        if opened:
+            opened.close(_CLOSING_SECONDS)
+            self._last_stats = opened.stats()
+            opened.warn_of_failures()
 
 
 def open_store(
@@ -159,6 +210,7 @@ def open_store(
     storage_options: Mapping[str, Any] | None = None,
     bytes_per_second: int | str | None = None,
     latency_seconds: float | None = None,
+    patience_seconds: float = PATIENCE_SECONDS,
 ) -> Store:
     """Open a place for records, and check that it can be written.
 
@@ -173,57 +225,77 @@ def open_store(
         storage_options: Keyword arguments for the fsspec file system.
         bytes_per_second: The store's bandwidth, for the planner. `diskvjp bench` measures it.
         latency_seconds: The time of one small read or write, for the planner.
+        patience_seconds: How long a request to a remote store is tried again after passing faults.
 
     Raises:
         StoreError: The place cannot be reached or written.
     """
 
-    def size(value: int | str | None, name: str) -> int | None:
-        return None if value is None else parse_size(value, name)
-
-    if latency_seconds is not None and not (
-        isinstance(latency_seconds, numbers.Real) and 0 <= latency_seconds < math.inf
-    ):
-        raise ValueError(f"latency_seconds must be 0 or more, but it is {latency_seconds!r}.")
-    default_max_bytes = from_environment("DISKVJP_MAX_BYTES")
-    store = Store(
-        _Settings(
-            normalize_uri(uri),
-            size(max_bytes, "max_bytes") or size(default_max_bytes, "DISKVJP_MAX_BYTES"),
-            size(buffer_bytes, "buffer_bytes"),
-            dict(storage_options or {}),
-            size(bytes_per_second, "bytes_per_second"),
-            latency_seconds,
-        )
+    size = lambda value, name: None if value is None else parse_size(value, name)
+    if latency_seconds is not None:
+        _check_seconds(latency_seconds, "latency_seconds")
+    _check_seconds(patience_seconds, "patience_seconds")
+    settings = _Settings(
+        normalize_uri(uri),
+        size(max_bytes, "max_bytes") or _default_max_bytes(),
+        size(buffer_bytes, "buffer_bytes"),
+        dict(storage_options or {}),
+        size(bytes_per_second, "bytes_per_second"),
+        latency_seconds,
+        patience_seconds,
     )
-    store._contents()
+    store = Store(settings)
+    store._opened()
     return store
 
 
-def find_contents(id: int) -> Contents | None:
+def store_at(uri: str, opened: bool) -> Store:
+    """Return the store that all who name a clean URI share. It stays open until exit."""
+    if (store := _shared.get(uri)) and not store._closed:
+        return store
+    if not opened:
+        return Store(_Settings(uri, _default_max_bytes()))
+    with _opening:
+        if uri not in _shared or _shared[uri]._closed:
+            _shared[uri] = open_store(uri)
+        return _shared[uri]
+
+
+def find_store(id: int) -> OpenStore | None:
     """Return the open store that a ticket or a handle names."""
     return _open.get(id)
 
 
+def _default_max_bytes() -> int | None:
+    text = from_environment("DISKVJP_MAX_BYTES")
+    return parse_size(text, "DISKVJP_MAX_BYTES") if text else None
+
+
+def _check_seconds(value: Any, name: str) -> None:
+    if not (isinstance(value, numbers.Real) and 0 <= float(value) < math.inf):
+        raise ValueError(f"{name} must be 0 or more, but it is {value!r}.")
+
+
 def _unpickle(name: int, settings: _Settings) -> Store:
     """A worker that gets a store with every task opens it only once."""
-    if name not in _unpickled or _unpickled[name]._closed:
-        _unpickled[name] = Store(settings)
-    return _unpickled[name]
-
-
-def _close(contents: Contents, patience_seconds: float) -> None:
-    contents.shelf.clear()
-    contents.runs.close(patience_seconds)
-    _open.pop(contents.id, None)
+    with _opening:
+        if name not in _shared or _shared[name]._closed:
+            _shared[name] = Store(settings)
+        return _shared[name]
 
 
 def _close_all() -> None:
     _exiting.set()
-    for contents in list(_open.values()):
+    for opened in list(_open.values()):
         with contextlib.suppress(Exception):
-            _close(contents, _PATIENCE_AT_EXIT_SECONDS)
+            opened.close(_EXITING_SECONDS)
+
+
+def _start_afresh() -> None:
+    global _opening
+    _opening = threading.RLock()  # Another thread may have held the parent's.
+    _open.clear()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_open.clear)
+    os.register_at_fork(after_in_child=_start_afresh)

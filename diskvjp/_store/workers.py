@@ -17,12 +17,14 @@ class Workers:
 
     `ThreadPoolExecutor` would finish its whole queue at exit, before any `atexit` handler could
     cancel it, and would keep its threads for as long as the store is open.
+
+    `lock` guards the queue. Tasks run without it.
     """
 
-    def __init__(self, most_threads: int, on_idle: Callable[[], None]) -> None:
+    def __init__(self, lock: Any, most_threads: int, on_idle: Callable[[], None]) -> None:
         self._most_threads = most_threads
         self._on_idle = on_idle
-        self._lock = threading.Lock()
+        self._lock = lock
         self._has_work = threading.Condition(self._lock)
         self._is_done = threading.Condition(self._lock)
         self._queue: collections.deque[tuple[Future[Any], Callable[[], Any]]] = collections.deque()
@@ -50,7 +52,7 @@ class Workers:
         with self._lock:
             self._is_done.wait_for(lambda: not self._unfinished)
 
-    def stop(self, patience_seconds: float) -> None:
+    def stop(self, seconds: float) -> None:
         """Cancel the queued tasks, and wait a while for those that have started."""
         with self._lock:
             self._stopped = True
@@ -61,7 +63,7 @@ class Workers:
             self._is_done.notify_all()
         for future, _ in queued:
             future.cancel()
-        deadline = time.monotonic() + patience_seconds
+        deadline = time.monotonic() + seconds
         for thread in threads:
             thread.join(max(0, deadline - time.monotonic()))
 

@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import errno
 import http.client
 import http.server
 import shutil
@@ -7,6 +8,7 @@ import threading
 import types
 
 import pytest
+import tenacity
 
 from diskvjp._backends import retries
 
@@ -22,7 +24,7 @@ def opened():
 
 @pytest.fixture
 def short_waits(monkeypatch):
-    monkeypatch.setattr(retries, "WAITS_SECONDS", (0.001,) * len(retries.WAITS_SECONDS))
+    monkeypatch.setattr(retries, "_PAUSES", tenacity.wait_fixed(0.01))
 
 
 @pytest.fixture(scope="session")
@@ -38,26 +40,28 @@ def killed_place(tmp_path_factory):
 
 @pytest.fixture(params=["npy", "zarr"])
 def dead(request, killed_place, tmp_path):
-    """A place that holds what a killed process left: its `uri`, `path`, `scratch` and `mark`."""
+    """A place that holds what a killed process left: `uri`, `path`, `scratch`, `owner_file`."""
     path = shutil.copytree(killed_place / request.param, tmp_path / "store")
-    (mark,) = path.glob("diskvjp-*/*.json")
+    (file,) = path.glob("diskvjp-*/*.json")
     uri = f"{request.param}://{path}"
-    return types.SimpleNamespace(uri=uri, path=path, scratch=mark.parent, mark=mark)
+    return types.SimpleNamespace(uri=uri, path=path, scratch=file.parent, owner_file=file)
 
 
 class _Relay(http.server.BaseHTTPRequestHandler):
     def relay(self):
         proxy = self.server
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         proxy.requests.append(self.command)
-        fault = proxy.faults.pop(0) if proxy.faults else None
-        if fault == "silence":
+        fault = proxy.faults.pop(0) if proxy.faults else proxy.rule(self)
+        if fault != "stall":
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if fault in ("stall", "silence"):
             proxy.is_over.wait()
-        if fault in ("silence", "hang up"):
+        if fault in ("stall", "silence", "hang up"):
             return
         if isinstance(fault, tuple):
             status, code = fault
             body = f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode()
+            body = body * (status >= 400)
             headers = {"Content-Length": len(body)}
         else:
             with contextlib.closing(http.client.HTTPConnection(proxy.upstream)) as upstream:
@@ -78,36 +82,54 @@ class _Relay(http.server.BaseHTTPRequestHandler):
 
     do_GET = do_PUT = do_HEAD = do_POST = do_DELETE = relay
 
-
-@pytest.fixture
-def proxy(s3):
-    """A relay to the S3 server that lists `requests` and gives each the next of its `faults`."""
-    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Relay, bind_and_activate=False)
-    server.request_queue_size = 64
-    server.server_bind()
-    server.server_activate()
-    server.upstream = s3.endpoint_url.removeprefix("http://")
-    server.requests, server.faults, server.is_over = [], [], threading.Event()
-    endpoint_url = f"http://127.0.0.1:{server.server_port}"
-    server.storage_options = s3.storage_options | {"endpoint_url": endpoint_url}
-
-    def stop():
-        server.is_over.set()
-        server.shutdown()
-        server.server_close()
-
-    server.stop = stop
-    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-    yield server
-    stop()
+    def log_message(self, *_):
+        pass
 
 
 @pytest.fixture
-def sftp(tmp_path):
-    """An SFTP server on loopback whose root is `path`."""
+def relay():
+    """Start a relay to a server on loopback, which lists `requests`.
+
+    It gives each the next of its `faults`, or else whatever its `rule(request)` returns.
+    """
+
+    def start(upstream_url):
+        server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Relay, bind_and_activate=False)
+        server.request_queue_size = 64
+        server.server_bind()
+        server.server_activate()
+        server.upstream = upstream_url.removeprefix("http://")
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        server.requests, server.faults, server.is_over = [], [], threading.Event()
+        server.rule = lambda request: None
+
+        def stop():
+            server.is_over.set()
+            server.shutdown()
+            server.server_close()
+
+        server.stop = stack.callback(stop)
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        return server
+
+    with contextlib.ExitStack() as stack:
+        yield start
+
+
+@pytest.fixture
+def proxy(s3, relay):
+    """A relay to the S3 server."""
+    server = relay(s3.endpoint_url)
+    server.storage_options = s3.storage_options | {"endpoint_url": server.url}
+    return server
+
+
+@pytest.fixture
+def sftp(tmp_path, tmp_path_factory, monkeypatch):
+    """An SFTP server on loopback whose root is `path`, and whose key is in `known_hosts`."""
     pytest.importorskip("paramiko")
     asyncssh = pytest.importorskip("asyncssh")
-    connections = []
+    connections, key = [], asyncssh.generate_private_key("ssh-ed25519")
 
     class Server(asyncssh.SSHServer):
         def connection_made(self, connection):
@@ -119,13 +141,19 @@ def sftp(tmp_path):
         def validate_password(self, username, password):
             return (username, password) == ("tester", "pa/ss@word")
 
+    class Files(asyncssh.SFTPServer):
+        def write(self, *args):
+            if place.is_full:
+                raise OSError(errno.ENOSPC, "No space left on device")
+            return super().write(*args)
+
     async def start():
         return await asyncssh.listen(
             "127.0.0.1",
             0,
             server_factory=Server,
-            server_host_keys=[asyncssh.generate_private_key("ssh-ed25519")],
-            sftp_factory=lambda channel: asyncssh.SFTPServer(channel, chroot=bytes(tmp_path)),
+            server_host_keys=[key],
+            sftp_factory=lambda channel: Files(channel, chroot=bytes(tmp_path)),
             config=None,
             gss_host=None,
         )
@@ -142,12 +170,20 @@ def sftp(tmp_path):
     thread = threading.Thread(target=loop.run_forever, daemon=True)
     thread.start()
     server = run(start())
-    yield types.SimpleNamespace(
+    home = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("HOME", str(home))
+    known_hosts = home / ".ssh" / "known_hosts"
+    known_hosts.parent.mkdir()
+    known_hosts.write_text(f"[127.0.0.1]:{server.get_port()} {key.export_public_key().decode()}")
+    place = types.SimpleNamespace(
+        known_hosts=known_hosts,
+        is_full=False,
         uri=f"sftp://tester:pa%2Fss%40word@127.0.0.1:{server.get_port()}",
         storage_options={"look_for_keys": False, "allow_agent": False},
         path=tmp_path,
         hang_up=lambda: run(hang_up()),
     )
+    yield place
     loop.call_soon_threadsafe(server.close)
     run(hang_up())
     loop.call_soon_threadsafe(loop.stop)

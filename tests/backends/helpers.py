@@ -2,9 +2,11 @@ import os
 import subprocess
 import sys
 import textwrap
+import time
 import traceback
 
 import numpy as np
+import psutil
 
 from diskvjp._backends import open_backend
 
@@ -32,8 +34,8 @@ def read(backend, index, size_bytes):
     return backend.read("a", index, np.empty(size_bytes, np.uint8))
 
 
-def open_with_record(uri, storage_options=None):
-    backend = open_backend(uri, storage_options)
+def open_with_record(*args):
+    backend = open_backend(*args)
     backend.start_run("a", 1000)
     backend.write("a", 0, record(1000))
     return backend
@@ -45,6 +47,16 @@ def has_its_record(backend):
 
 def tree(path):
     return sorted(str(found.relative_to(path)) for found in path.rglob("*"))
+
+
+def make_old(path, days):
+    for file in path.rglob("*"):
+        os.utime(file, (time.time() - days * 86400,) * 2)
+
+
+def connections_to(url):
+    peers = [found.raddr for found in psutil.Process().net_connections()]
+    return sum(bool(peer) and url.endswith(f":{peer.port}") for peer in peers)
 
 
 def as_printed(error):

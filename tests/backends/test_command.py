@@ -4,15 +4,14 @@ import os
 import re
 import runpy
 import sys
-import time
 
 import fsspec
 import pytest
 
 from diskvjp._cli import main
 
-from .helpers import has_its_record, tree
-from .test_scratch import edit_mark
+from .helpers import has_its_record, make_old, tree
+from .test_scratch import edit_owner
 
 
 @pytest.fixture
@@ -22,11 +21,6 @@ def command(capsys):
         return capsys.readouterr().out
 
     return run
-
-
-def make_old(path, days):
-    for file in path.rglob("*"):
-        os.utime(file, (time.time() - days * 86400,) * 2)
 
 
 def test_ls_shows_owners_runs_sizes_and_ages_and_changes_nothing(dead, command):
@@ -54,13 +48,14 @@ def test_clean_removes_the_dead_unless_it_is_a_dry_run(dead, command):
     assert tree(dead.path) == []
 
 
-def test_an_owner_on_another_host_goes_only_by_age(dead, command):
-    edit_mark(dead.mark, host="another-host", lock_scope="another-kernel/1")
-    make_old(dead.path, days=3)
+def test_an_owner_on_another_host_goes_by_age_or_with_its_lease(dead, command):
+    edit_owner(dead.owner_file, host="another-host", lock_scope="another-kernel/1")
+    make_old(dead.path, days=0.5)
     assert "--older-than" in command("clean", dead.uri)
-    assert "3d ago" in command("clean", dead.uri, "--older-than", "4d")
-    assert dead.mark.exists()
-    command("clean", dead.uri, "--older-than", "48h")
+    assert "12h ago" in command("clean", dead.uri, "--older-than", "4d")
+    assert "Would remove" in command("clean", dead.uri, "--older-than", "90m", "--dry-run")
+    make_old(dead.path, days=2)
+    command("clean", dead.uri)
     assert tree(dead.path) == []
 
 

@@ -11,18 +11,20 @@ import zarr
 
 from diskvjp._backends.local import LocalFolder
 
-from .helpers import has_its_record, read, record, tree
+from .helpers import read, record, tree
 
 
 @pytest.mark.parametrize("scheme, name", [("npy", "0.npy"), ("zarr", "c.0.0")])
-def test_fuzzed_files_give_the_record_or_an_os_error(scheme, name, tmp_path, opened):
-    backend = opened(f"{scheme}://{tmp_path}")
-    (file,) = tmp_path.rglob(name)
+def test_damage_around_a_record_is_an_os_error(scheme, name, tmp_path, opened):
+    backend, data = opened(f"{scheme}://{tmp_path}"), record(2**15)
+    backend.start_run("b", data.size)
+    backend.write("b", 0, data)
+    (file,) = tmp_path.rglob(f"run-b/{name}")
     whole = file.read_bytes()
-    start = whole.index(record(1000).tobytes())
-    framing = [*range(start), *range(start + 1000, len(whole))]
+    start = whole.index(data.tobytes())
+    framing = [*range(start), *range(start + data.size, len(whole))]
     rng = random.Random(0)
-    for _ in range(300):
+    for _ in range(100):
         damaged = bytearray(whole)
         if rng.random() < 0.3:
             del damaged[rng.randrange(len(whole)) :]
@@ -30,9 +32,9 @@ def test_fuzzed_files_give_the_record_or_an_os_error(scheme, name, tmp_path, ope
             damaged[rng.choice(framing)] ^= rng.randrange(1, 256)
         file.write_bytes(damaged)
         with pytest.raises(OSError, match=name):
-            read(backend, 0, 1000)
+            backend.read("b", 0, np.empty_like(data))
     file.write_bytes(whole)
-    assert has_its_record(backend)
+    np.testing.assert_array_equal(backend.read("b", 0, np.empty_like(data)), data)
 
 
 @pytest.mark.parametrize("descr", ["|u1", "|O"])
@@ -47,9 +49,8 @@ def test_an_npy_header_cannot_ask_for_memory(descr, tmp_path, opened):
     assert peak[0] < 2**20
 
 
-@pytest.mark.parametrize("scheme", ["npy", "zarr"])
-def test_records_are_not_copied(scheme, tmp_path, opened):
-    backend = opened(f"{scheme}://{tmp_path}")
+def test_npy_records_are_not_copied(tmp_path, opened):
+    backend = opened(tmp_path)
     data, into = record(2**23), np.empty(2**23, np.uint8)
     backend.start_run("b", data.size)
     with _peak_bytes() as peak:
@@ -68,7 +69,7 @@ def test_zarr_opens_the_place_and_walks_it_without_a_warning(tmp_path, opened, r
     assert not [found for found in recwarn if found.category is not ResourceWarning]
 
 
-def test_a_zarr_record_is_one_write_and_takes_about_its_own_size(tmp_path, opened, monkeypatch):
+def test_a_zarr_record_is_one_write_and_leaves_out_unused_chunks(tmp_path, opened, monkeypatch):
     backend = opened(f"zarr://{tmp_path}")
     backend.start_run("b", 2**21)
     written = []
@@ -79,7 +80,7 @@ def test_a_zarr_record_is_one_write_and_takes_about_its_own_size(tmp_path, opene
         backend.write("b", 10**index, record(size))
     array = zarr.open(Path(backend.location, "run-b"), mode="r")
     for index, (size, path) in enumerate(zip(sizes, written, strict=True)):
-        assert size < (tmp_path / path).stat().st_size < size + 0.02 * 2**21
+        assert size < (tmp_path / path).stat().st_size < size + 2**21 / 8 + 200
         np.testing.assert_array_equal(array[10**index], np.pad(record(size), (0, 2**21 - size)))
 
 

@@ -1,19 +1,25 @@
 """Remote stores: what they ask of a server, and what they do when it misbehaves."""
 
+import errno
+import gc
 import logging
 import shutil
 import stat
+import sys
 import threading
+import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import fsspec
-import psutil
 import pytest
 from servers import BUCKET, KEY, SECRET
 
-from diskvjp import StoreError
-from diskvjp._backends import files, open_backend, retries
+import diskvjp
+from diskvjp import StoreError, StoreWarning
+from diskvjp._backends import drivers, files, open_backend, remote, retries, scratch
 
-from .helpers import as_printed, has_its_record, read, record, run_python, tree
+from .helpers import as_printed, connections_to, has_its_record, read, record, run_python, tree
 
 pytestmark = pytest.mark.usefixtures("short_waits")
 
@@ -48,34 +54,98 @@ def test_passing_faults_are_retried(backend, proxy):
     assert not proxy.faults
 
 
-def test_retries_are_bounded_and_the_next_call_works(backend, proxy):
-    proxy.faults += [(500, "InternalError")] * 100
-    for attempts in (len(retries.WAITS_SECONDS) + 1, 1):
+def test_an_outage_is_outlasted_with_one_warning(backend, proxy, monkeypatch):
+    monkeypatch.setattr(retries, "_QUIET_SECONDS", 0.1)
+    proxy.rule = lambda _: SLOW_DOWN if len(proxy.requests) < 40 else None
+    warns = pytest.warns(StoreWarning, match="patience_seconds, which is 300")
+    with warns as caught, ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda at: backend.write("a", at, record(10, at)), range(1, 5)))
+    assert [found.category for found in caught].count(StoreWarning) == 1
+    assert (read(backend, 3, 10) == record(10, 3)).all()
+
+
+def test_patience_is_bounded_and_the_next_call_works(s3, proxy, opened):
+    backend = opened(s3.uri, proxy.storage_options, 0.3)
+    proxy.rule, attempts = lambda _: (500, "InternalError"), []
+    for _ in range(2):
         proxy.requests.clear()
         with pytest.raises(OSError, match="InternalError"):
             has_its_record(backend)
-        assert len(proxy.requests) == attempts
-    proxy.faults.clear()
+        attempts.append(len(proxy.requests))
+    assert attempts[1] == 1 and attempts[0] <= 61
+    proxy.rule = lambda _: None
     assert has_its_record(backend)
     proxy.faults += [SLOW_DOWN]
     assert has_its_record(backend)
 
 
-def test_lasting_faults_are_not_retried(backend, proxy):
-    proxy.faults += [DENIED]
-    with pytest.raises(PermissionError):
-        backend.write("a", 1, record(10))
+@pytest.mark.parametrize("patience", [-1, float("nan"), "5min", None])
+def test_patience_is_a_number_of_seconds(patience):
+    with pytest.raises(ValueError, match="patience_seconds must be 0 or more"):
+        diskvjp.open_store("memory://", patience_seconds=patience)
+
+
+def test_closing_ends_the_waiting(backend, s3, proxy):
+    proxy.rule = lambda request: SLOW_DOWN if request.command == "PUT" else None
+    with ThreadPoolExecutor() as threads:
+        write = threads.submit(backend.write, "a", 1, record(10))
+        while not proxy.requests:
+            time.sleep(0.01)
+        backend.close()
+        assert isinstance(write.exception(), OSError)
+    assert s3.keys() == []
+
+
+@pytest.mark.filterwarnings("ignore::diskvjp.StoreWarning")
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux times what is sent")
+def test_a_request_without_progress_is_dropped_and_tried_again(s3, proxy, opened, monkeypatch):
+    monkeypatch.setattr(drivers, "STALL_SECONDS", 1.0)
+    backend, data = opened(s3.uri, proxy.storage_options), record(2**24)
+    backend.start_run("b", data.size)
+    proxy.faults += ["stall"]  # More than the sockets' buffers hold, so it stops in mid-body.
+    backend.write("b", 0, data)
+    proxy.faults += ["silence"]
+    assert has_its_record(backend)
+    assert not proxy.faults and len(s3.keys()) == 3
+
+
+def test_rotated_credentials_are_picked_up(s3, proxy, opened, tmp_path, monkeypatch):
+    def rotate(key):
+        file.write_text(f"[default]\naws_access_key_id={key}\naws_secret_access_key={SECRET}\n")
+
+    file = tmp_path / "credentials"
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(file))
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_PROFILE"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(remote, "_RECONNECTION_SECONDS", 0)
+    rotate(KEY)
+    backend = opened(s3.uri, {"endpoint_url": proxy.url})
+    rotate("second-key")
+    proxy.rule = lambda request: DENIED if KEY in request.headers["Authorization"] else (204, "")
+    proxy.requests.clear()
+    backend.delete("a", 7)
+    assert proxy.requests == ["DELETE", "DELETE"]
+    proxy.rule = lambda _: None
+    rotate(KEY)
+
+
+def test_lasting_faults_fail_at_once(backend, proxy):
     with pytest.raises(FileNotFoundError):
         read(backend, 1, 10)
-    assert proxy.requests == ["PUT", "GET"]
+    proxy.rule = lambda _: DENIED
+    for _ in range(2):
+        with pytest.raises(PermissionError):
+            backend.delete("a", 1)
+    assert proxy.requests == ["GET", "DELETE", "DELETE", "DELETE"]  # One is after reconnecting.
+    proxy.rule = lambda _: None
 
 
-@pytest.mark.parametrize("allowed", [0, 1, 2], ids=["write", "read", "delete"])
-def test_a_missing_right_fails_on_opening(allowed, s3, proxy):
-    proxy.faults += [DENIED] + [None] * allowed + [DENIED]  # The first asks after the bucket.
+@pytest.mark.parametrize("method", ["PUT", "GET", "DELETE"])
+def test_a_missing_right_fails_on_opening(method, s3, proxy):
+    proxy.rule = lambda request: DENIED if request.command == method else None
     with pytest.raises(StoreError, match=f"{s3.uri}: PermissionError.*credentials"):
         open_backend(s3.uri, proxy.storage_options)
-    assert len(s3.keys()) == (allowed == 2)
+    assert len(s3.keys()) == (method == "DELETE")
 
 
 def test_rights_to_the_prefix_are_enough(s3, proxy, opened):
@@ -107,16 +177,37 @@ def test_a_server_that_is_silent(backend, s3, proxy, monkeypatch, caplog):
         open_backend(s3.uri, proxy.storage_options)
 
 
-def test_closing_hangs_up(s3, opened):
-    def connections():
-        peers = [found.raddr for found in psutil.Process().net_connections()]
-        return sum(bool(peer) and s3.endpoint_url.endswith(f":{peer.port}") for peer in peers)
-
-    opened(s3.uri, s3.storage_options).close()
-    before = connections(), set(threading.enumerate())
-    opened(s3.uri, s3.storage_options).close()
-    assert connections() <= before[0]
+def test_a_closed_store_keeps_nothing(s3, monkeypatch):
+    made, make_driver = [], drivers.make_driver
+    monkeypatch.setattr(
+        drivers, "make_driver", lambda *args: made.append(make_driver(*args)) or made[-1]
+    )
+    diskvjp.open_store(s3.uri, storage_options=s3.storage_options).close()
+    before = connections_to(s3.endpoint_url), set(threading.enumerate())
+    with diskvjp.open_store(s3.uri, storage_options=s3.storage_options) as store:
+        parts = [weakref.ref(part) for part in (store._opened(), made.pop()._client)]
+    gc.collect()
+    assert [part() for part in parts] == [None, None]
+    assert connections_to(s3.endpoint_url) <= before[0]
     assert set(threading.enumerate()) <= before[1]
+    assert store.stats().bytes_stored == 0
+
+
+def test_a_later_store_removes_an_expired_lease_and_keeps_a_renewed_one(s3, opened, monkeypatch):
+    for module in (files, scratch):
+        monkeypatch.setattr(module, "LEASE_SECONDS", 2.5)
+    killed = opened(s3.uri, s3.storage_options)
+    monkeypatch.setattr(files, "_RENEWAL_SECONDS", 0.1)
+    live = opened(s3.uri, s3.storage_options)
+    time.sleep(3.6)  # S3 dates its objects to the second.
+    open_backend(s3.uri, s3.storage_options).close()
+    assert has_its_record(live)
+    assert not [key for key in s3.keys() if killed.location.rpartition("/")[2] in key]  # noqa: SIM118
+
+
+def test_a_web_address_is_refused():
+    with pytest.raises(StoreError, match=r"can only be read.*endpoint_url"):
+        open_backend("http://127.0.0.1:1/bucket")
 
 
 def test_special_characters_are_literal(s3, opened):
@@ -134,7 +225,7 @@ def test_credentials_in_the_uri_are_used_and_never_shown(s3, proxy, opened):
     uri = s3.uri.replace("://", f"://{KEY}:{SECRET}@")
     backend = opened(uri, {"endpoint_url": proxy.storage_options["endpoint_url"]})
     assert has_its_record(backend)
-    proxy.faults += [(403, f"Wrong {SECRET}")]
+    proxy.faults += [(403, f"Wrong {SECRET}")] * 2
     with pytest.raises(OSError, match="Wrong") as caught:
         has_its_record(backend)
     assert SECRET not in f"{as_printed(caught.value)} {backend!r} {backend.location} {s3.keys()}"
@@ -186,6 +277,29 @@ def test_sftp_refuses_a_wrong_password_without_showing_it(sftp):
     with pytest.raises(StoreError, match="Authentication") as caught:
         open_backend(f"{uri}/x", sftp.storage_options)
     assert password not in as_printed(caught.value)
+
+
+def test_sftp_trusts_only_known_hosts(sftp, opened):
+    host = sftp.known_hosts.read_text().split()[0]
+    other = pytest.importorskip("asyncssh").generate_private_key("ssh-ed25519")
+    for text, cause in [(f"{host} {other.export_public_key().decode()}", "changed"), ("", "ssh,")]:
+        sftp.known_hosts.write_text(text)
+        with pytest.raises(StoreError, match=f"host key of .*known_hosts.*{cause}"):
+            open_backend(f"{sftp.uri}/x", sftp.storage_options)
+    assert tree(sftp.path) == []
+    options = sftp.storage_options | {"host_key_policy": "auto_add"}
+    assert has_its_record(opened(f"{sftp.uri}/x", options))
+
+
+def test_sftp_names_a_full_disk(sftp, opened):
+    backend = opened(f"{sftp.uri}/x", sftp.storage_options)
+    sftp.is_full = True
+    for size_bytes in (10, 2**22):
+        with pytest.raises(OSError, match="quota is likely full") as caught:
+            backend.write("a", 1, record(size_bytes))
+        assert caught.value.errno == errno.ENOSPC
+    with pytest.raises(StoreError, match=r"likely full.*Make room"):
+        open_backend(f"{sftp.uri}/y", sftp.storage_options)
 
 
 def test_sftp_is_emptied_at_exit(sftp):

@@ -187,10 +187,10 @@ def test_some_schemes_cannot_be_registered(scheme):
         register_backend(scheme, print)
 
 
-def test_local_stores_import_no_driver(tmp_path):
+def test_npy_and_memory_stores_import_no_driver(tmp_path):
     code = """
         for uri in sys.argv[1:]:
             open_with_record(uri).close()
         print({"jax", "fsspec", "zarr", "platformdirs"} & set(sys.modules))
     """
-    assert run_python(code, tmp_path, tmp_path / "x.zarr", "memory://").stdout == "set()\n"
+    assert run_python(code, tmp_path, "memory://").stdout == "set()\n"

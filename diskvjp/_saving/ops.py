@@ -10,7 +10,7 @@ import numpy as np
 
 from .._bridge.choice import Choice
 from .._bridge.marks import retype
-from .._bridge.parcel import Parcel
+from .._bridge.record import RecordType
 from .._bridge.shards import Shards
 from .._tracing.op import Batching, Op
 from .._tracing.staged import Axis, leading_axes
@@ -20,17 +20,10 @@ from . import cotangents, records
 from .records import ADDRESS_WORDS, addresses_in
 
 
-@dataclasses.dataclass(frozen=True)
-class Cargo:
-    """The arrays of one handle, without lanes."""
-
-    types: tuple[Any, ...]
-    compression: str | None
-
-
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class _Transfer(Op):
-    cargo: Cargo
+    types: tuple[Any, ...]  # Those of one lane's arrays.
+    compression: str | None
     lanes: tuple[int, ...]
     out_types: Tree
     traits: Traits
@@ -48,32 +41,34 @@ class _Transfer(Op):
         )
 
     @functools.cached_property
-    def _parcel(self) -> Parcel:
-        types, outer = with_lanes(self.cargo.types, self.lanes), len(self.lanes)
+    def _record_type(self) -> RecordType:
+        types, outer = with_lanes(self.types, self.lanes), len(self.lanes)
         outer_ndims = [outer] * len(jax.tree.leaves(types))
-        return Parcel(types, outer_ndims, Shards.of(types), self.cargo.compression, outer)
+        return RecordType(types, outer_ndims, Shards.of(types), self.compression, outer)
 
     def _signature(self, shard: np.ndarray) -> Hashable:
-        return self._lane_shapes, self.cargo.compression, int(shard)
+        return self._lane_shapes, self.compression, int(shard)
 
     @functools.cached_property
     def _lane_shapes(self) -> Hashable:
-        return tuple((t.shape[len(self.lanes) :], t.dtype) for t in self._parcel.wire.types)
+        return tuple((t.shape[len(self.lanes) :], t.dtype) for t in self._record_type.shares)
 
-    def _write(self, contents: Any, site: object, shard: np.ndarray, arrays: Any) -> np.ndarray:
-        signature, layout = self._signature(shard), self._parcel.layout
-        return records.write(contents, (site, signature), signature, layout, self.lanes, arrays)
+    def _write(self, store: Any, site: object, shard: np.ndarray, arrays: Any) -> np.ndarray:
+        signature, layout = self._signature(shard), self._record_type.layout
+        return records.write(store, (site, signature), signature, layout, self.lanes, arrays)
 
     def _read(self, shard: np.ndarray, wanted: Any, consume: bool) -> Sequence[Any]:
-        arrays = records.read_sums(wanted, self._signature(shard), self._parcel.layout, consume)
+        arrays = records.read_sums(
+            wanted, self._signature(shard), self._record_type.layout, consume
+        )
         return np.bool_(True), *arrays
 
     def _fetch(self, function: Any, *args: Any) -> Tree:
-        return self._parcel.fetch(function, [jax.ShapeDtypeStruct((), np.bool_)], *args)[1]
+        return self._record_type.fetch(function, [jax.ShapeDtypeStruct((), np.bool_)], *args)[1]
 
     def _send(self, function: Any, args: Sequence[Any], leaves: Tree) -> jax.Array:
         return retype(
-            self._parcel.send(function, [self.out_types], args, leaves)[0], self.out_types
+            self._record_type.send(function, [self.out_types], args, leaves)[0], self.out_types
         )
 
 
@@ -87,7 +82,7 @@ class Save(_Transfer):
 
     def run(self, leaves: Tree) -> jax.Array:
         site = object()
-        save = lambda shard, *arrays: [self._write(self.store.contents(), site, shard, arrays)]
+        save = lambda shard, *arrays: [self._write(self.store.open(), site, shard, arrays)]
         return self._send(save, (), leaves)
 
 
@@ -115,10 +110,10 @@ class Deposit(_Transfer):
             handles = addresses_in(words)
             if (live := next(filter(any, handles), None)) is None:
                 return [np.zeros(self.out_types.shape, np.float32)]
-            contents = records.contents_at(live)
-            written = addresses_in(self._write(contents, site, shard, arrays))
+            store = records.store_of(live)
+            written = addresses_in(self._write(store, site, shard, arrays))
             dead = [lane for lane, handle in enumerate(handles) if not any(handle)]
-            contents.shelf.consume(written[0].run, written[0].record, dead)
+            store.saved.consume(written[0].run, written[0].record, dead)
             return [cotangents.deposit(handles, written).reshape(self.out_types.shape)]
 
         return self._send(deposit, [address], leaves)
@@ -141,7 +136,7 @@ def with_lanes(types: Tree, lanes: tuple[int, ...]) -> Tree:
 
 
 def handle_types(shards: Shards) -> tuple[Any, Any]:
-    """Return the types of one lane's address and token."""
+    """Return the types of one lane's address and code."""
     address = jax.core.ShapedArray((ADDRESS_WORDS,), np.uint32)
-    token = jax.core.ShapedArray((cotangents.CODE_WORDS,), np.float32)
-    return shards.varying(address), shards.varying(token)
+    code = jax.core.ShapedArray((cotangents.CODE_WORDS,), np.float32)
+    return shards.varying(address), shards.varying(code)

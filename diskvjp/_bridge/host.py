@@ -1,0 +1,213 @@
+"""The host's side of a sweep on one device: which run it writes or reads, and when it gives up.
+
+A backward sweep finds its run by a *ticket*: for each lane of a `vmap`, the store's id, the run's
+number and the lane. It travels with the pullback's other residuals, so it shows if their lanes were
+cut or reordered. A lane that took another branch of a `cond` has zeros, or that branch's ticket.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from .._errors import StoreError, warn
+from .._store import WRITE_LESS, Layout, Leaf, Prefetch, SweepRun, find_store
+from .choice import Choice
+
+TICKET_WORDS = 3
+
+NO_RUN = np.array([0, 1, 0], np.uint32)
+"""The ticket of a backward sweep that no forward sweep came before. It records for itself."""
+
+
+@dataclasses.dataclass(eq=False)
+class HostSweep:
+    """Answers the calls that `channel.py` describes. They come one at a time, from any thread."""
+
+    shard: int
+    ticket: np.ndarray
+    choice: Choice
+    layout: Layout  # What a full record holds.
+    signature: Hashable  # Equal for two sweeps only if each can read the other's records.
+    lanes: tuple[int, ...]
+    rows: int  # How many steps' rows a full record holds. A carry counts as one row.
+    total_rows: int | None  # Those of all records, if that is known.
+    local_shards: int  # How many devices of this process each write such a run.
+    progress: bool
+    on_drift: Callable[[float], None]  # Told by how much the sweep left the recorded trajectory.
+
+    def __post_init__(self) -> None:
+        self.ticket = self.ticket.copy()
+        self.signature = self.signature, self.layout, self.shard
+        self.is_over = False
+        store_id, number = _named_run(self.ticket, self.lanes)
+        self._store = find_store(store_id) or self.choice.open()
+        self._runs = self._store.runs
+        self._number = number if store_id == self._store.id else None
+        self._run: SweepRun | None = None
+        self._prefetch = Prefetch()
+        self._kept_as: Hashable = None
+        self._loss: str | None = None
+        self._bar: Any = None
+        self._is_dead = not self.ticket.any()  # No lane wants a gradient, so zeros will do.
+        self._has_had_run = bool(self.ticket[..., 0].any())
+        self._has_looked = self._has_replayed = False
+
+    def start(self, is_one_of_many: bool) -> None:
+        self.restart(self.total_rows, is_one_of_many)
+
+    def put(self, index: np.ndarray, rows: np.ndarray, *arrays: np.ndarray) -> None:
+        assert self._run is not None
+        # A first recording goes on after a failed write: the fault may be over when it is replayed.
+        if self._has_replayed and self._run.failure:
+            self._loss = self._run.failure
+            raise self._final_error()
+        if rows < self.rows:
+            arrays = tuple(array[: len(array) * int(rows) // self.rows] for array in arrays)
+        self._runs.write(self._run, int(index), arrays)
+        self._advance_bar()
+
+    def finish(self) -> Sequence[Any]:
+        assert self._run is not None
+        ticket = _ticket(self._store.id, self._run.number, self.lanes)
+        self._runs.offer(self._run)
+        self._end()
+        return (ticket,)
+
+    def locate(self) -> Sequence[Any]:
+        if self._has_looked:  # Then the run that it found has lost a record.
+            return (np.False_,)
+        self._has_looked = True
+        if self._number is not None:
+            self._run = self._runs.take(self._number, self.signature)
+        return (np.bool_(self._is_dead or self._run is not None),)
+
+    def locate_replay(self, *inputs: np.ndarray) -> Sequence[Any]:
+        """Look for a replay from exactly these inputs.
+
+        The ticket alone would not do. Under `vmap`, a branch of a `cond` that was not taken may
+        get another branch's ticket, with inputs that mean nothing, and replay from those.
+        """
+        if self._has_replayed:
+            raise self._final_error()
+        if self._run and self._loss and not self._run.discarded:
+            warn(f"In the store at {self._store.location}, {self._loss}. Running forward again.")
+        self._release(damaged=True)
+        if self.ticket[..., 0].any():
+            digest = xxhash.xxh3_128()
+            for array in (self.ticket, *inputs):
+                digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+            self._kept_as = self.signature, digest.digest()
+            self._run = self._runs.share(self._kept_as)
+        return (np.bool_(self._run is not None),)
+
+    def restart(self, total_rows: Any, is_one_of_many: bool = False) -> None:
+        self._release()  # A replay was found here, but not on every shard.
+        rows = None if total_rows is None else int(total_rows)
+        row_bytes = self.local_shards * self.layout.size_bytes / self.rows
+        self._has_replayed, self._has_had_run = self._has_had_run, True
+        self._run = self._runs.begin(
+            self.layout,
+            self.signature,
+            total_bytes=rows and round(rows * row_bytes),
+            is_replay=self._has_replayed,
+            kept_as=self._kept_as,
+            is_one_of_many=is_one_of_many,
+        )
+        self._is_dead = False
+        self._show_bar(
+            "replay" if self._has_replayed else "forward", rows and -(-rows // self.rows)
+        )
+
+    def turn(self, segments: np.ndarray) -> None:
+        if self._run and self._kept_as and self._has_replayed:
+            self._runs.offer(self._run)
+        self._show_bar("backward", int(segments))
+
+    def get(self, index: np.ndarray) -> Sequence[Any]:
+        """Answer `index + 1` and the record, or 0 and zeros. A stale flag could pass for true."""
+        echo, leaves = np.uint32(index + 1), self.layout.leaves
+        if self._run is not None:
+            found = self._runs.read(self._run, self._prefetch, int(index))
+            if not isinstance(found, str):
+                self._advance_bar()
+                return echo, *map(_padded, found, leaves)
+            self._loss = found
+        return echo if self._is_dead else np.uint32(0), *(np.zeros(*leaf) for leaf in leaves)
+
+    def close(self, done: np.ndarray, last: np.ndarray, drift: np.ndarray) -> None:
+        if done:
+            self._end()
+            if drift:
+                self.on_drift(float(drift))
+        elif last:
+            raise self._final_error()
+
+    def abandon(self) -> None:
+        """Give up the sweep, after an error that tells the user why."""
+        self._show_bar(None)
+        self._runs.stop_replaying(self._kept_as)
+        self._release(damaged=True, quietly=True)
+
+    def _end(self) -> None:
+        self.is_over = True
+        self._show_bar(None)
+        self._release()
+        self._store.warn_of_failures()
+
+    def _release(self, damaged: bool = False, quietly: bool = False) -> None:
+        run, self._run = self._run, None
+        if run is not None:
+            self._runs.release(run, self._prefetch, damaged, quietly)
+            self._prefetch = Prefetch()
+
+    def _final_error(self) -> StoreError:
+        cause = self._loss or self._runs.last_loss or "another process's shard lost a record"
+        return StoreError(
+            f"The store at {self._store.location} failed again after the loop was replayed, so "
+            f"there is no gradient: {cause}. Check the store's space, quota and health, or choose "
+            f"another, and call again. To write less, use {WRITE_LESS}."
+        )
+
+    def _show_bar(self, title: str | None, segments: int | None = None) -> None:
+        if self._bar is not None:
+            self._bar = self._bar.close()
+        if title and self.progress and self.shard == 0:
+            from tqdm.auto import tqdm
+
+            self._bar = tqdm(desc=title, total=segments, unit="segment")
+
+    def _advance_bar(self) -> None:
+        if (bar := self._bar) is not None:
+            if seconds := bar.format_dict["elapsed"]:
+                rate = (bar.n + 1) * self.layout.size_bytes / seconds
+                bar.set_postfix_str(f"{rate / 1e6:.1f} MB/s", refresh=False)
+            bar.update()
+
+
+def _ticket(store_id: int, run_number: int, lanes: tuple[int, ...]) -> np.ndarray:
+    ticket = np.empty((*lanes, TICKET_WORDS), np.uint32)
+    ticket[..., 0], ticket[..., 1] = store_id, run_number
+    ticket[..., 2] = np.arange(math.prod(lanes)).reshape(lanes)
+    return ticket
+
+
+def _named_run(ticket: np.ndarray, lanes: tuple[int, ...]) -> tuple[int, int]:
+    """Return the store's id and the run's number, or zeros if a live lane has moved."""
+    live = np.asarray(ticket.any(axis=-1))
+    if live.shape != lanes or not live.any():
+        return 0, 0
+    store_id, number, _ = map(int, ticket[live][0])
+    in_place = np.array_equal(ticket[live], _ticket(store_id, number, lanes)[live])
+    return (store_id, number) if in_place else (0, 0)
+
+
+def _padded(array: np.ndarray, leaf: Leaf) -> np.ndarray:
+    if array.shape == leaf.shape:
+        return array
+    whole = np.zeros(*leaf)
+    whole[: len(array)] = array
+    return whole
