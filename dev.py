@@ -6,6 +6,7 @@ python3 dev.py fuzz [options of python -m fuzz]
 python3 dev.py benchmark [options of python -m benchmarks]
 python3 dev.py census [options of python -m census]
 python3 dev.py gpu [options of python -m benchmarks.gpu]
+python3 dev.py emulators [options of pytest]
 python3 dev.py check
 python3 dev.py lock [--upgrade, or other options of uv pip compile]
 
@@ -16,6 +17,7 @@ DISKVJP_LOCK names the environment's versions in locks/: newest (the default), o
 import hashlib
 import os
 import platform
+import shutil
 import subprocess
 import sys
 import venv
@@ -28,6 +30,7 @@ ENVIRONMENT = ROOT / os.environ.get("DISKVJP_VENV", ".venv")
 TASKS = {
     "example": ("examples", [["python", "examples/fwi.py"]]),
     "test": ("test", [["pytest", "--numprocesses=auto", "--maxprocesses=8", "--dist=worksteal"]]),
+    "emulators": ("emulators", [["pytest", "tests/backends/test_emulators.py"]]),
     "fuzz": ("test", [["python", "-m", "fuzz"]]),
     "benchmark": ("test", [["python", "-m", "benchmarks"]]),
     "check": (
@@ -85,12 +88,24 @@ def install(extra: str | None, lock_name: str, environment: Path = ENVIRONMENT) 
     stamp.write_text(wanted)
 
 
+def install_azurite() -> None:
+    """Azure's emulator comes from npm."""
+    program = ENVIRONMENT / "node_modules" / ".bin" / "azurite-blob"
+    if not program.exists():
+        npm = shutil.which("npm") or sys.exit("The emulators need npm, which comes with Node.js.")
+        quietly = ["--no-audit", "--no-fund", "--ignore-scripts"]
+        subprocess.check_call([npm, "install", "--prefix", ENVIRONMENT, *quietly, "azurite@3.35.0"])
+    os.environ["DISKVJP_TEST_AZURITE"] = str(program)
+
+
 def run_task(task: str, options: list[str]) -> None:
     lock_name = os.environ.get("DISKVJP_LOCK") or "newest"
     if lock_name not in TEST_LOCKS:
         sys.exit(f"DISKVJP_LOCK is {lock_name!r}, but must be one of {', '.join(TEST_LOCKS)}.")
     extra, commands = TASKS[task]
     install(extra, lock_name)
+    if task == "emulators":
+        install_azurite()
     for command in commands:
         run(*command, *options)
 

@@ -202,6 +202,16 @@ class _AsyncDriver(Driver):
         finally:
             future.cancel()  # Also on Ctrl-C.
 
+    def _detach_finalizers(self) -> None:
+        """Leave hanging up to `close`.
+
+        A finalizer may run at exit before the store is emptied. Those of adlfs also keep their
+        instance alive, and in a forked child wait for ever for the parent's event loop.
+        """
+        for reference in weakref.getweakrefs(self._fs):
+            if isinstance(reference.__callback__, weakref.finalize):
+                reference.__callback__.detach()
+
     async def _await(self, method: str, *args: Any, **kwargs: Any) -> Any:
         if method in ("ls", "size"):
             self._fs.invalidate_cache()
@@ -276,14 +286,18 @@ class _GcsDriver(_AsyncDriver):
         # gcsfs fixes its retries in a decorator, and no option reaches them.
         once = type(kind.__name__, (kind,), {"_request": inspect.unwrap(kind._request)})
         super().__init__(once, {"requests_timeout": limits} | options)
+        self._session = self._run(self._fs._set_session(), timeout_seconds=None)
+        self._detach_finalizers()
 
     async def _await(self, method: str, *args: Any, **kwargs: Any) -> Any:
         if method == "pipe_file":
-            kwargs["chunksize"] = _ONE_REQUEST_BYTES
+            # In one request, gcsfs puts a line feed after the data, and a server may take a final
+            # carriage return for part of it. A chunk of the data's own size takes two requests.
+            kwargs["chunksize"] = len(args[1]) if args[1].endswith(b"\r") else _ONE_REQUEST_BYTES
         return await super()._await(method, *args, **kwargs)
 
     async def _disconnect(self) -> None:
-        await (await self._fs._set_session()).close()
+        await self._session.close()
 
 
 class _AzureDriver(_AsyncDriver):
@@ -291,11 +305,7 @@ class _AzureDriver(_AsyncDriver):
         limits = {"connection_timeout": _CONNECTING_SECONDS, "read_timeout": STALL_SECONDS}
         super().__init__(kind, limits | options)
         self._fs.service_client._config.retry_policy.total_retries = 0  # adlfs has no option.
-        # adlfs's finalizers hold the instance, so it never hangs up before exit. In a forked child,
-        # they then wait for ever for the parent's event loop.
-        for reference in weakref.getweakrefs(self._fs):
-            if isinstance(reference.__callback__, weakref.finalize):
-                reference.__callback__.detach()
+        self._detach_finalizers()
 
     async def _disconnect(self) -> None:
         from adlfs.utils import close_credential

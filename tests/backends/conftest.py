@@ -68,7 +68,8 @@ class _Relay(http.server.BaseHTTPRequestHandler):
                 upstream.request(self.command, self.path, body, dict(self.headers))
                 response = upstream.getresponse()
                 status, headers, body = response.status, dict(response.headers), response.read()
-            headers.pop("Transfer-Encoding", None)
+            for name in ("Transfer-Encoding", "Connection"):
+                headers.pop(name, None)
         if fault in ("cut", "cut unnoticed"):
             body = body[: len(body) // 2]
         if fault == "cut unnoticed":

@@ -11,6 +11,7 @@ import uuid
 from collections.abc import Callable
 from urllib.parse import quote
 
+import numpy as np
 import pytest
 from checks import records_for_a_gradient
 from servers import BUCKET, SECRET, free_ports, running
@@ -19,7 +20,7 @@ import diskvjp
 from diskvjp._backends import drivers, open_backend
 from diskvjp.testing import BackendTests
 
-from .helpers import connections_to, has_its_record, record, run_python
+from .helpers import connections_to, has_its_record, read, record, run_python
 
 AZURITE = os.environ.get("DISKVJP_TEST_AZURITE")
 pytestmark = pytest.mark.skipif(not AZURITE, reason="needs `python3 dev.py emulators`")
@@ -142,6 +143,13 @@ def test_a_gradient_leaves_no_record_and_no_connection(scheme, cloud):
         assert records_for_a_gradient(store) == 3
     assert connections_to(cloud.url) <= before
     assert cloud.keys(cloud.prefix) == []
+
+
+def test_line_ends_are_data(cloud, opened):
+    backend = opened(cloud.uri, cloud.options(cloud.url))
+    for index, text in enumerate([b"\r", b"\na\r\nb\r", b"\r\n"], start=1):
+        backend.write("a", index, np.frombuffer(text, np.uint8))
+        assert read(backend, index, len(text)).tobytes() == text
 
 
 def test_a_missing_bucket_is_named(cloud):
