@@ -44,10 +44,11 @@ def _in_worker(args: argparse.Namespace, name: str, function: str, **task: Any) 
         task |= {"name": name, "function": function, "result": str(result)}
         command = [python, "-m", "census.worker", json.dumps(task)]
         worker = subprocess.run(command, capture_output=True, text=True)
-        if worker.returncode == 0:
-            return {"name": name, **json.loads(result.read_text())}
-    print(worker.stderr, file=sys.stderr)
-    return {"name": name, "failure": f"its worker ended with status {worker.returncode}"}
+        crash = {"failure": f"its worker ended with status {worker.returncode}"}
+        row = crash if worker.returncode else json.loads(result.read_text())
+    if "failure" in row:
+        print(worker.stderr, file=sys.stderr)
+    return {"name": name, **row}
 
 
 def main() -> int:

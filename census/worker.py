@@ -5,6 +5,7 @@ The result goes to a file, as they also print.
 
 import json
 import sys
+import traceback
 from pathlib import Path
 
 import diskvjp
@@ -17,4 +18,9 @@ if __name__ == "__main__":
     case, result = CASES[task.pop("name")], Path(task.pop("result"))
     function = getattr(measure, task.pop("function"))
     with diskvjp.open_store(result.parent / "records") as store:
-        result.write_text(json.dumps(function(case, store, **task)))
+        try:
+            row = function(case, store, **task)
+        except Exception as error:
+            traceback.print_exc()
+            row = {"failure": f"{type(error).__name__}: {error}".splitlines()[0]}
+    result.write_text(json.dumps(row))

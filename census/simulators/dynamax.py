@@ -5,6 +5,9 @@ from dynamax.hidden_markov_model import DiagonalGaussianHMM
 from dynamax.linear_gaussian_ssm import LinearGaussianSSM
 from dynamax.parameters import from_unconstrained, to_unconstrained
 
+# In float32, rounding alone moves some entries of the Kalman filter's gradient by nearly 1e-3.
+jax.config.update("jax_enable_x64", True)
+
 
 def likelihood(model, steps):
     parameters, properties = model.initialize(jax.random.key(0))
