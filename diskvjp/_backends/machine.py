@@ -1,9 +1,9 @@
 """What Linux tells of this process's memory and mounts. Elsewhere, most of it is unknown."""
 
 import contextlib
+import functools
 import os
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
 _ROOT = Path("/")
@@ -30,28 +30,33 @@ def file_system(path: str) -> str:
 def memory_bytes() -> int:
     """Return the RAM, or the limit of a job or container if that is less, or 0."""
     ram = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 0
-    return min([ram, *(limit for limit, _ in _cgroups())])
+    return min([ram, *(limit for limit, *_ in _cgroups(_ROOT))])
 
 
 def memory_left_bytes() -> int | None:
     with contextlib.suppress(OSError, KeyError):
-        available = int(_fields(_ROOT / "proc/meminfo")["MemAvailable:"]) * 1024
-        return min([available, *(limit - used for limit, used in _cgroups())])
+        left = [_field(_ROOT / "proc/meminfo", "MemAvailable:") * 1024]
+        for limit, use, cache in _cgroups(_ROOT):
+            left.append(limit - int(use.read_text()) + _field(use.with_name("memory.stat"), cache))
+        return min(left)
     return None
 
 
-def _cgroups() -> Iterator[tuple[int, int]]:
-    """Yield the limit and the use of each cgroup that limits this process's memory."""
+@functools.cache
+def _cgroups(root: Path) -> list[tuple[int, Path, str]]:
+    """List the limits on this process's memory, each with its file of use and field of cache."""
+    found = []
     with contextlib.suppress(OSError):
-        text = (_ROOT / "proc/self/cgroup").read_text()
+        text = (root / "proc/self/cgroup").read_text()
         for controller, own in re.findall(r"^\d+:(memory|):/(.*)$", text, re.MULTILINE):
             limit, use, cache = _CGROUPS[controller]
             for group in (Path(own), *Path(own).parents):
-                folder = _ROOT / "sys/fs/cgroup" / controller / group
-                with contextlib.suppress(OSError, ValueError, KeyError):  # The limit may be "max".
-                    most, used = (int((folder / name).read_text()) for name in (limit, use))
-                    yield most, used - int(_fields(folder / "memory.stat")[cache])
+                folder = root / "sys/fs/cgroup" / controller / group
+                with contextlib.suppress(OSError, ValueError):  # No limit is "max", or near 2**63.
+                    if (most := int((folder / limit).read_text())) < 2**62:
+                        found.append((most, folder / use, cache))
+    return found
 
 
-def _fields(path: Path) -> dict[str, str]:
-    return dict(line.split()[:2] for line in path.read_text().splitlines())
+def _field(path: Path, name: str) -> int:
+    return int(dict(line.split()[:2] for line in path.read_text().splitlines())[name])

@@ -165,7 +165,7 @@ def _warn_of_abort() -> None:
     warn(
         f"One shard has waited {_LONG_WAIT_SECONDS:g} s for its store. On the CPU, XLA aborts the "
         "process when the others have waited 40 s for it. To outlast a slow store, set "
-        f"XLA_FLAGS='{_ABORT_FLAG}=3600 --xla_cpu_collective_timeout_seconds=3600'."
+        f"XLA_FLAGS={_ABORT_FLAG}=3600."
     )
 
 

@@ -155,7 +155,7 @@ class Io:
         self._queued: dict[Record, int] = {}  # With their sizes in host memory.
         self._prefetched: dict[Future[Bytes], int] = {}
         self._trash: collections.deque[Record] = collections.deque()
-        self._deletions_asked = self._deletions_done = self._newest_run = 0
+        self._deleting = self._deletions_done = self._newest_run = 0
         self._unreported: set[Run] = set()  # Those with a failed write that nobody was told of.
         self._is_closed = self._has_failed_to_remove = False
 
@@ -232,7 +232,6 @@ class Io:
         with self.lock:
             records = [run.records.pop(index) for index in list(indices) if index in run.records]
             self._trash.extend(records)
-            self._deletions_asked += len(records)
             for _ in range(min(len(records), self._backend.concurrency)):
                 self._workers.submit(self._empty_trash)
 
@@ -398,12 +397,12 @@ class Io:
                 return True
             with self.lock:
                 # More goes only if no deletion is under way, or ended after `is_enough` looked.
-                if done == self._deletions_asked and not self._make_room(run, urgent):
+                is_settled = done == self._deletions_done and not (self._trash or self._deleting)
+                if is_settled and not self._make_room(run, urgent):
                     return False
-                asked = self._deletions_asked
             self._empty_trash()
             with self.lock:
-                while self._deletions_done < asked:
+                while self._deleting and done == self._deletions_done:
                     self._changed.wait()
 
     def _send(self, record: Record, data: Bytes) -> None:
@@ -450,12 +449,14 @@ class Io:
                     return
                 record = self._trash.popleft()
                 record.deleted = True
+                self._deleting += 1
             with record.lock:
                 if record.in_backend:
                     self._remove(self._backend.delete, str(record.run.number), record.index)
             with self.lock:
                 self.count(bytes_stored=-record.size_bytes)
                 record.run.undeleted -= 1
+                self._deleting -= 1
                 self._deletions_done += 1
                 self._changed.notify_all()
             self._end_if_empty(record.run)

@@ -14,6 +14,7 @@ import os
 import secrets
 import threading
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Self
 
 from .._backends import (
@@ -82,10 +83,10 @@ class _Settings:
 class OpenStore:
     """What one process has in one store. Its random `id` names it in tickets and handles."""
 
-    def __init__(self, settings: _Settings) -> None:
+    def __init__(self, settings: _Settings, keep_stats: Callable[[Stats], None]) -> None:
         backend = open_backend(settings.uri, settings.storage_options, settings.patience_seconds)
         self.id, self.location = secrets.randbelow(2**32 - 1) + 1, backend.location
-        self.profile = settings.profile(backend)
+        self.profile, self._keep_stats = settings.profile(backend), keep_stats
         self._io = Io(backend, settings.max_bytes, settings.buffer_bytes, self._make_room)
         self.saved = SavedRecords(self._io)
         self.runs = Runs(self._io, self.saved.live_bytes)
@@ -108,6 +109,7 @@ class OpenStore:
     def close(self, wait_seconds: float) -> None:
         self._io.close(wait_seconds)
         self.clear()
+        self._keep_stats(self.stats())
         _open.pop(self.id, None)
 
     def _make_room(self, needy: Run, urgent: bool) -> bool:
@@ -184,7 +186,7 @@ class Store:
             if self._closed or (_exiting.is_set() and self._id not in _open):
                 raise closed_error(self._location)
             if self._id not in _open:
-                self._id = OpenStore(self._settings).id
+                self._id = OpenStore(self._settings, partial(setattr, self, "_last_stats")).id
             return _open[self._id]
 
     def _assumed_profile(self) -> Profile:
@@ -198,7 +200,6 @@ class Store:
             self._closed, opened = True, find_store(self._id)
         if opened:
             opened.close(_CLOSING_SECONDS)
-            self._last_stats = opened.stats()
             opened.warn_of_failures()
 
 
