@@ -3,6 +3,7 @@
 from ._backends import Backend, register_backend
 from ._bridge.choice import use_store
 from ._errors import StoreError, StoreWarning
+from ._explain import explain
 from ._loops.api import (
     fori_loop_with_disk_residuals,
     plan,
@@ -26,6 +27,7 @@ __all__ = [
     "StoreError",
     "StoreWarning",
     "checkpoint",
+    "explain",
     "fori_loop_with_disk_residuals",
     "load",
     "offload",

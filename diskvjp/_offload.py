@@ -1,43 +1,46 @@
-"""`offload`: finds the loops that matter in a function's jaxpr, and replaces them.
-
-Replacing a loop that is never differentiated changes nothing, so the choice need not know what will
-be. It goes by *weight*: an estimate, from shapes alone, of the residuals that JAX would keep.
-"""
+"""`offload`: traces a function, puts it through the passes of `_rewrite`, and compiles it."""
 
 import dataclasses
 import functools
 import logging
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar, cast
 
 import jax
-import jax.numpy as jnp
-from jax.extend.core import Jaxpr, JaxprEqn
+import numpy as np
+from jax.extend.core import ClosedJaxpr
 
 from ._bridge.choice import StoreLike
-from ._loops.convert import disk_equation, group, is_loop, uses_refs
 from ._loops.options import Options, check_options
 from ._planner import DEFAULT_MEMORY_BYTES
+from ._rewrite.choice import Decision, take_loops
+from ._rewrite.growth import RETURNED, growing_arrays
+from ._rewrite.restructure import Restructuring
+from ._rewrite.weights import total_weight
 from ._sizes import format_size
-from ._tracing.arguments import freeze, thaw
-from ._tracing.jaxprs import CALLS, inner_jaxprs, map_equations, map_inner_jaxprs
-from ._tracing.trees import Tree, size_bytes
+from ._tracing import compat
+from ._tracing.arguments import (
+    Watch,
+    apply_changes,
+    freeze,
+    is_fixed_callable,
+    is_frozen_solid,
+    thaw,
+)
+from ._tracing.content import content_of
+from ._tracing.derivative import own_copy
+from ._tracing.staged import Staged
+from ._tracing.trees import Tree
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _logger = logging.getLogger("diskvjp")
 
-# A loop matters if it has this share of the heaviest loop's weight, or of the memory budget.
-_SHARE_OF_HEAVIEST = 0.1
-_SHARE_OF_BUDGET = 0.25
-_CONTAINERS = (*CALLS, "cond", "shard_map")
-_KEEP_NO_RESIDUALS = {
-    *("add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "fft", "real", "imag", "complex"),
-    *("reshape", "squeeze", "transpose", "broadcast_in_dim", "convert_element_type", "copy", "rev"),
-    *("slice", "dynamic_slice", "dynamic_update_slice", "pad", "concatenate", "split", "gather"),
-    *("scatter-add", "select_n", "pvary", "ppermute", "stack", "unstack"),
-}
+# An array that grows is worth a warning above this size, or above this share of the budget.
+_NOTABLE_BYTES = 8 * 2**20
+_NOTABLE_SHARE = 0.25
+_MOST_PROGRAMS = 32
 
 
 def offload(
@@ -50,127 +53,120 @@ def offload(
     compression: str | None = None,
     progress: bool = False,
 ) -> F:
-    """Return `fun` with its long `lax` loops turned into disk loops, for code that you cannot edit.
+    """Return `fun`, rewritten so that its gradient's memory does not grow with its loops' steps.
 
-    It takes the scans whose residuals dominate memory, and every while loop, which thereby becomes
-    differentiable in reverse. It leaves small scans, and all that is under a `custom_vjp` or a
-    `custom_jvp`. It logs its choices at level INFO, and warns if it finds no loop.
+    Wrap the whole loss, simulator and all. It takes the scans whose residuals dominate memory,
+    every while loop, which thereby becomes differentiable in reverse, and Equinox's checkpointed
+    loops, as in Diffrax. What is computed from a trajectory frame by frame and then reduced moves
+    into the loop, as do `xs` that are made frame by frame. Any other `custom_vjp` keeps its rule.
+    It logs its choices at level INFO, and warns once of anything large that still grows.
 
     The result is jitted. Arrays among the arguments are traced. Other leaves, Python numbers too,
-    are static, so a new value compiles again. The keyword arguments are those of
-    `scan_with_disk_residuals`, and hold for each loop.
+    are static, so a new value compiles again. If one is an object that may have changed, `fun` is
+    traced again at each call. The keyword arguments are those of `scan_with_disk_residuals`, but
+    `memory` bounds the gradient of the whole function.
     """
     check = lambda: check_options(store, strategy, segment_length, memory, compression, progress)
     check()
-    name = getattr(fun, "__name__", type(fun).__name__)
-
-    @functools.partial(jax.jit, static_argnums=0)
-    def rewritten(options: Options, frozen: Tree) -> Tree:
-        args, kwargs = thaw(frozen)
-        closed, shapes = jax.make_jaxpr(lambda: freeze(fun(*args, **kwargs)), return_shape=True)()
-        chooser = _Chooser(name, options, max(_weights(closed.jaxpr), default=0))
-        jaxpr = chooser.rewrite(closed.jaxpr)
-        if jaxpr is closed.jaxpr and not jax.config.jax_disable_jit:
-            warnings.warn(
-                f"diskvjp.offload found no loop to take in {name}, so its gradient stays in "
-                "memory. It takes lax.scan, while_loop and fori_loop over floating-point values, "
-                "but not Python loops, loops under a custom_vjp or custom_jvp, or loops with refs.",
-                stacklevel=2,
-            )
-        leaves = jax.core.eval_jaxpr(jaxpr, closed.consts)
-        return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
+    rewriter = _Rewriter(fun)
 
     @functools.wraps(fun, updated=())
     def offloaded(*args: Any, **kwargs: Any) -> Any:
-        return thaw(rewritten(check(), freeze((args, kwargs))))
+        results, changes = thaw(rewriter.call(check(), freeze((args, kwargs))))
+        apply_changes((args, kwargs), changes)
+        return results
 
     return cast(F, offloaded)
 
 
-@dataclasses.dataclass
-class _Chooser:
-    name: str
-    options: Options
-    heaviest: float
+class _Rewriter:
+    """One offloaded function, its compiled forms, and the warnings that it has given."""
 
-    def rewrite(self, jaxpr: Jaxpr, repeats: float = 1, within_taken: bool = False) -> Jaxpr:
-        """Replace loops in a jaxpr whose residuals are kept `repeats` times over."""
-        return map_equations(jaxpr, lambda eqn: self._equation(eqn, repeats, within_taken))
+    def __init__(self, fun: Callable[..., Any]) -> None:
+        self._fun, self._name = fun, getattr(fun, "__name__", type(fun).__name__)
+        self._warned: set[str] = set()
+        self._by_arguments = jax.jit(self._trace_and_run, static_argnums=0)
+        self._by_content: dict[Hashable, Callable[..., Any]] = {}
 
-    def _equation(self, eqn: JaxprEqn, repeats: float, within_taken: bool) -> JaxprEqn:
-        if eqn.primitive.name in _CONTAINERS:
-            return map_inner_jaxprs(eqn, lambda inner: self.rewrite(inner, repeats, within_taken))
-        if not _is_candidate(eqn):
-            return eqn
-        take, reason = self._decide(eqn, repeats, within_taken)
-        length = eqn.params.get("length")
-        _logger.info(
-            "offload(%s) %s %s: %s",
-            self.name,
-            "takes" if take else "leaves",
-            f"a scan of {length:,} steps" if length else "a while loop",
-            reason,
-        )
-        repeats = 1 if take else repeats * (length or 1)
-        eqn = map_inner_jaxprs(
-            eqn, lambda inner: self.rewrite(inner, repeats, within_taken or take)
-        )
-        return disk_equation(eqn, self.options) if take else eqn
+    def call(self, options: Options, frozen: Tree) -> Tree:
+        # The caller may overwrite a NumPy array before the backward pass reads it.
+        frozen = jax.tree.map(lambda x: own_copy(x) if isinstance(x, np.ndarray) else x, frozen)
+        if is_fixed_callable(self._fun) and is_frozen_solid(frozen):
+            return self._by_arguments(options, frozen)
+        closed, structure = self._trace(frozen)
+        key = options, content_of(closed.jaxpr)
+        run = self._by_content.pop(key, None) or self._compiled(closed, options)
+        self._by_content = dict([*self._by_content.items(), (key, run)][-_MOST_PROGRAMS:])
+        consts = [own_copy(x) if not isinstance(x, jax.Array) else x for x in closed.consts]
+        return jax.tree.unflatten(structure, run(consts, jax.tree.leaves(frozen)))
 
-    def _decide(self, eqn: JaxprEqn, repeats: float, within_taken: bool) -> tuple[bool, str]:
-        if eqn.primitive.name == "while":
-            return True, "reverse mode cannot pass it otherwise"
-        length, body = eqn.params["length"], eqn.params["jaxpr"].jaxpr
-        weight = repeats * _weight(eqn)
-        size = f"its residuals come to about {format_size(weight)}"
-        too_much = _SHARE_OF_BUDGET * (self.options.memory_bytes or DEFAULT_MEMORY_BYTES)
-        if weight <= too_much and (within_taken or weight < _SHARE_OF_HEAVIEST * self.heaviest):
-            return False, f"{size}, which is little"
-        inner = max(_scans(body), key=_weight, default=None)
-        if inner is not None and inner.params["length"] > length:
-            rest = weight - repeats * length * (_weight(inner) - _carry_bytes(inner))
-            if rest <= min(too_much, weight / 2):
-                return False, "a longer loop within it has most of its residuals"
-        return True, size
+    def _trace_and_run(self, options: Options, frozen: Tree) -> Tree:
+        closed, structure = self._trace(frozen)
+        run = self._rewritten(compat.without_consts(closed), options)
+        return jax.tree.unflatten(structure, run(*closed.consts, *jax.tree.leaves(frozen)))
 
+    def _trace(self, frozen: Tree) -> tuple[ClosedJaxpr, Any]:
+        def call(*arrays: Any) -> Tree:
+            args, kwargs = both = thaw(jax.tree.unflatten(jax.tree.structure(frozen), arrays))
+            watch = Watch(both)
+            return freeze((self._fun(*args, **kwargs), watch.changes()))
 
-def _is_candidate(eqn: JaxprEqn) -> bool:
-    return is_loop(eqn) and not uses_refs(eqn) and _inexact_bytes(eqn.outvars) > 0
+        closed, shapes = jax.make_jaxpr(call, return_shape=True)(*jax.tree.leaves(frozen))
+        return closed, jax.tree.structure(shapes)
 
+    def _compiled(self, closed: ClosedJaxpr, options: Options) -> Callable[..., Any]:
+        function = compat.without_consts(closed)
+        return jax.jit(lambda consts, args: self._rewritten(function, options)(*consts, *args))
 
-def _scans(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
-    """Yield the outermost scans that could be taken."""
-    for eqn in jaxpr.eqns:
-        if eqn.primitive.name == "scan" and _is_candidate(eqn):
-            yield eqn
-        elif eqn.primitive.name in _CONTAINERS:
-            for inner in inner_jaxprs(eqn):
-                yield from _scans(inner)
+    def _rewritten(self, closed: ClosedJaxpr, options: Options) -> Staged:
+        types = tuple(closed.in_avals), tuple(closed.out_avals)
+        original = function = Staged(closed.jaxpr, (), *types)
+        if jax.config.jax_disable_jit:
+            return original
+        budget = options.memory_bytes or DEFAULT_MEMORY_BYTES
+        function = Restructuring(budget)(original)
+        # The passes may add to a carry, which must not turn a small budget into an error.
+        options = dataclasses.replace(options, is_strict=function is original)
+        jaxpr, decisions = take_loops(function.jaxpr, options)
+        function = dataclasses.replace(function, jaxpr=jaxpr)
+        self._report(function, decisions, budget)
+        return function
 
+    def _report(self, function: Staged, decisions: list[Decision], budget: int) -> None:
+        for eqn, taken, reason, weight, is_missed in decisions:
+            length, source = compat.length_of(eqn), compat.source_of(eqn)
+            loop = f"a scan of {length:,} steps" if isinstance(length, int) else "a while loop"
+            verb = "takes" if taken else "leaves"
+            _logger.info("offload(%s) %s %s at %s: %s", self._name, verb, loop, source, reason)
+            if is_missed:
+                size = f"JAX may keep about {format_size(weight)} in memory for its gradient"
+                self._warn(source, f"leaves {loop} at {source}, since {reason}. {size}.")
+        if not any(each.taken or each.is_missed for each in decisions):
+            self._warn(
+                "",
+                f"found no loop to take in {self._name}, so its gradient stays in memory. It takes "
+                "lax.scan, while_loop and fori_loop over floating-point values, and Equinox's "
+                "checkpointed loop, but not Python loops, loops under another custom_vjp or "
+                "custom_jvp, or loops with refs or stateful callbacks.",
+            )
+        for array in growing_arrays(function.jaxpr):
+            if array.size_bytes > min(_NOTABLE_BYTES, _NOTABLE_SHARE * budget):
+                advice = (
+                    "Wrap the whole loss, so that the trajectory is reduced within it."
+                    if array.operation == RETURNED
+                    else "Reduce each frame first, say to its sensors, or keep fewer frames."
+                )
+                self._warn(array.source, f"cannot keep memory flat: an array of {array}. {advice}")
+        if not self._warned and (rest := total_weight(function.jaxpr)) > max(
+            4 * budget, _NOTABLE_BYTES
+        ):
+            self._warn(
+                "",
+                f"leaves about {format_size(rest)} of residuals outside the loops of {self._name}. "
+                "If a Python loop takes steps there, make it a lax.scan.",
+            )
 
-def _weights(jaxpr: Jaxpr) -> Iterator[float]:
-    return map(_weight, _scans(jaxpr))
-
-
-def _weight(eqn: JaxprEqn) -> float:
-    name = eqn.primitive.name
-    inner = sum(_weight(each) for jaxpr in inner_jaxprs(eqn) for each in jaxpr.eqns)
-    if name == "scan":
-        return eqn.params["length"] * max(inner, _carry_bytes(eqn))
-    if name in ("checkpoint", "remat2"):
-        # Only what it returns is kept; but for a loop within, that is no help.
-        return max([_inexact_bytes(eqn.outvars), *map(_weight, _scans(*inner_jaxprs(eqn)))])
-    if name in _CONTAINERS:
-        return inner
-    if name in _KEEP_NO_RESIDUALS:
-        return 0
-    return _inexact_bytes(eqn.outvars)
-
-
-def _carry_bytes(eqn: JaxprEqn) -> int:
-    return _inexact_bytes(group(eqn, eqn.invars).carry)
-
-
-def _inexact_bytes(variables: Any) -> int:
-    is_inexact = lambda aval: hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jnp.inexact)
-    return size_bytes([var.aval for var in variables if is_inexact(var.aval)])
+    def _warn(self, source: str, message: str) -> None:
+        if source not in self._warned:
+            self._warned.add(source)
+            warnings.warn(f"diskvjp.offload {message}", stacklevel=2)

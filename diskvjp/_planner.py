@@ -2,7 +2,8 @@
 
 The planner lists every plan on a coarse grid, drops those that exceed the budget, and predicts the
 time of the rest. Among those that are about as fast as the fastest, it takes the one that writes
-least. It measures nothing, so the same inputs give the same plan.
+least. If little is written either way, it takes the one that recomputes the shortest stretch, since
+rounding grows along it. It measures nothing, so the same inputs give the same plan.
 """
 
 import dataclasses
@@ -19,12 +20,14 @@ STRATEGIES = ("auto", "residuals", "carries")
 DEFAULT_MEMORY_BYTES = 256 * 2**20
 
 # A loop that stops on a condition is planned as if it ran this long.
-_ASSUMED_STEPS = 4096
+ASSUMED_STEPS = 4096
 _MOST_REPEATS = 10
 _MOST_CHECKPOINTS = 1024
 _CPU_CACHE_BYTES = 32 * 2**20
 _CACHE_BYTES_PER_SECOND = 3e9
 _ABOUT_AS_FAST = 1.02
+_NO_TIME_SECONDS = 0.002
+_FEW_BYTES = 64 * 2**20
 
 
 class _Machine(NamedTuple):
@@ -55,6 +58,8 @@ class Problem:
         stacked_bytes: `xs` and `ys`, which stay in memory.
         operations: One step's work, in elementwise operations.
         equations: How many operations on arrays one step has.
+        margin_bytes: How much more than `working_bytes` that may turn out to be.
+        scan_bytes: What `lax.scan` keeps for one step, if that is not `residual_bytes`.
         lossy: Records are converted on the device, which takes a second buffer.
         in_pairs: Steps run two at a time if the tape allows, which spares copies of the carry.
     """
@@ -68,6 +73,8 @@ class Problem:
     stacked_bytes: int
     operations: float
     equations: float
+    margin_bytes: int = 0
+    scan_bytes: int | None = None
     lossy: bool = False
     in_pairs: bool = False
     on_cpu: bool = True
@@ -173,7 +180,7 @@ def choose_plan(
         ValueError: No such plan fits in `memory_bytes`.
     """
     needs = {
-        option: _device_bytes(problem, option)
+        option: _device_bytes(problem, option) + problem.margin_bytes
         for option in _options(problem, strategy, segment_length)
     }
     least = min(needs.values())
@@ -196,12 +203,37 @@ def choose_plan(
     seconds = {
         option: _seconds(problem, option) for option in options if written[option] <= allowed
     }
-    enough = _ABOUT_AS_FAST * min(seconds.values())
+    is_free = segment_length is None
+    enough = _ABOUT_AS_FAST * min(seconds.values()) + is_free * _NO_TIME_SECONDS
     best = min(
         (option for option in seconds if seconds[option] <= enough),
-        key=lambda option: (option.checkpoints > 0, written[option], seconds[option]),
+        key=lambda option: (
+            option.checkpoints > 0,
+            max(written[option], is_free * _FEW_BYTES),
+            option.strategy == "carries",
+            _is_ragged(problem, option),
+            option.segment_length if option.strategy == "carries" else 0,
+            seconds[option],
+        ),
     )
     return _describe(problem, best)
+
+
+def least_bytes(problem: Problem, strategy: str, segment_length: int | None) -> int:
+    """Return the smallest budget for which `choose_plan` finds a plan."""
+    options = _options(problem, strategy, segment_length)
+    return min(_device_bytes(problem, option) for option in options) + problem.margin_bytes
+
+
+def seconds_for(problem: Problem, plan: Plan) -> tuple[Plan, float]:
+    """Return the plan with its totals for this problem's length, and its predicted time."""
+    option = _Option(plan.strategy, plan.segment_length, plan.tape_length, plan.checkpoints)
+    return _describe(problem, option), _seconds(problem, option)
+
+
+def seconds_of_work(operations: float, equations: float, on_cpu: bool) -> float:
+    machine = _CPU if on_cpu else _ACCELERATOR
+    return operations / machine.operations_per_second + equations * machine.seconds_per_equation
 
 
 def _options(problem: Problem, strategy: str, segment_length: int | None) -> Iterator[_Option]:
@@ -217,6 +249,12 @@ def _options(problem: Problem, strategy: str, segment_length: int | None) -> Ite
             for tape_length in _part_lengths(length):
                 checkpoints = fewest_slots(_divide(length, tape_length), _MOST_REPEATS)
                 yield _Option("carries", length, tape_length, checkpoints)
+
+
+def _is_ragged(problem: Problem, option: _Option) -> bool:
+    """A last segment or block of another length is more to compile."""
+    steps = problem.length or 0
+    return bool(steps % option.segment_length or option.segment_length % option.tape_length)
 
 
 def _with_more_checkpoints(problem: Problem, option: _Option, spare_bytes: int) -> _Option:
@@ -244,7 +282,7 @@ def _divide(total: int, part: int) -> int:
 
 
 def _steps(problem: Problem) -> int:
-    return _ASSUMED_STEPS if problem.length is None else max(1, problem.length)
+    return ASSUMED_STEPS if problem.length is None else max(1, problem.length)
 
 
 def _record_bytes(problem: Problem, option: _Option) -> int:
@@ -280,8 +318,7 @@ def _seconds(problem: Problem, option: _Option) -> float:
     machine = _CPU if problem.on_cpu else _ACCELERATOR
     steps, record_bytes = _steps(problem), _record_bytes(problem, option)
     segments = _divide(steps, option.segment_length)
-    step = problem.operations / machine.operations_per_second
-    step += (1 + problem.equations) * machine.seconds_per_equation
+    step = seconds_of_work(problem.operations, 1 + problem.equations, problem.on_cpu)
     copies = not (problem.in_pairs and option.tape_length > 1)
     if copies and problem.carry_bytes > _CPU_CACHE_BYTES:  # Then the step waits for memory.
         step += problem.carry_bytes / machine.stack_bytes_per_second
@@ -320,6 +357,8 @@ def _describe(problem: Problem, option: _Option) -> Plan:
         device_bytes=_device_bytes(problem, option),
         host_bytes=record_bytes * min(buffered, buffered if segments is None else segments),
         recomputed_steps=None if length is None else _recomputed_steps(option, length),
-        scan_bytes=None if length is None else length * problem.residual_bytes,
+        scan_bytes=None
+        if length is None
+        else length * (problem.scan_bytes or problem.residual_bytes),
         stacked_bytes=problem.stacked_bytes,
     )

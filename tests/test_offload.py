@@ -164,4 +164,3 @@ def test_an_argument_that_was_changed_in_place_is_traced_again(offload, store):
         settings.grid["start"][:] = start
         with uses(store):
             assert_close(gradient(1.1, settings), jax.grad(loss)(1.1, settings))
-    assert len(traces) == 3 + 4

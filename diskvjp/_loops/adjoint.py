@@ -1,17 +1,29 @@
 """A loop's gradient as two steps, and the pairs of steps that its own derivatives are made of.
 
-The forward step also returns residuals. The backward step takes them as its `consts`, cotangents
-as its `carry` and `xs`, and runs over the same steps in reverse. Forward mode, reverse mode and
-`vmap` each turn such a pair into another, so every derivative runs through the same two sweeps.
+A loop computes `(c[t+1], y[t]) = f(p, c[t], x[t])` from constants `p`. Linearising `f` gives
+residuals `r[t]` and a linear map `L(r[t])`. With a bar for a cotangent, the gradient is
+
+    forward,  t = 0 ... n-1:   c[t+1], y[t], r[t]    =  F(p, c[t], x[t])
+    backward, t = n-1 ... 0:   dp, c̄[t], x̄[t]        =  L(r[t])ᵀ (c̄[t+1], ȳ[t]),    p̄ += dp
+
+So the backward step is a step too: residuals are its `consts`, `(c̄, p̄)` its `carry`, and `ȳ` its
+`xs`. Forward mode, reverse mode and `vmap` each turn such a pair into another, so every derivative
+runs through the same two sweeps.
+
+Two invariants keep the result equal to JAX's own. `F` runs the forward rules of custom derivatives,
+whose values may differ from their functions'. And a cotangent that is known to be zero is a hole,
+never an array: `0 * inf` in a part of `L` that no cotangent reaches would be a NaN.
 """
 
 import dataclasses
+import functools
 import warnings
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 from jax.lax import scan
 
+from .._tracing.interpreter import flattened
 from .._tracing.staged import Staged, memoized, stage
 from .._tracing.trees import (
     Mask,
@@ -27,7 +39,7 @@ from .._tracing.trees import (
     tangent_types,
     zeros,
 )
-from .loop import Inputs, Lifted, Loop, Outputs, dual_loop, dual_step, perturbed
+from .loop import Inputs, Lifted, Loop, Outputs, dual_loop, dual_step, perturbed, write_only
 
 
 class Taped(NamedTuple):
@@ -51,8 +63,8 @@ class Tape(NamedTuple):
 
 @memoized
 def taped(loop: Loop, moving: Inputs) -> Tape:
-    moving, moved = perturbed(loop.step, moving)
-    structures = []
+    requested, (moving, moved) = moving, perturbed(loop.step, moving)
+    found = []
 
     def step(args: Inputs) -> Taped:
         def function(moving_args: Inputs) -> tuple[Outputs, Outputs]:
@@ -61,13 +73,66 @@ def taped(loop: Loop, moving: Inputs) -> Tape:
 
         _, linear, outputs = jax.linearize(function, keep(args, moving), has_aux=True)
         residuals, structure = jax.tree.flatten(linear)
-        structures.append(structure)
-        return Taped(outputs.carry, outputs.ys, tuple(residuals))
+        found.append((structure, [jax.typeof(residual).memory_space for residual in residuals]))
+        # A checkpoint's policy may have sent some to the host, where no tape can be.
+        on_device = (_moved_to(jax.memory.Space.Device, residual) for residual in residuals)
+        return Taped(outputs.carry, outputs.ys, tuple(on_device))
+
+    def linear(residuals: Tree, tangents: Inputs) -> Outputs:
+        structure, spaces = found[0]
+        return jax.tree.unflatten(structure, list(map(_moved_to, spaces, residuals)))(tangents)
 
     staged = stage(step, loop.types)
-    linear = lambda residuals, tangents: jax.tree.unflatten(structures[0], residuals)(tangents)
     types = staged.out_types.residuals, tangent_types(keep(loop.types, moving))
-    return Tape(dataclasses.replace(loop, step=staged), stage(linear, *types))
+    staged, linear_map = _without_buffers(loop, staged, stage(linear, *types))
+
+    @functools.cache
+    def largest() -> Adjoint | None:
+        try:
+            return adjoint_of(loop, requested, mask_of(linear_map.out_types))
+        except Exception:  # An output that cannot be transposed is fine as long as it is unused.
+            return None
+
+    forward = dataclasses.replace(loop, step=staged, gradient=largest, gradient_lanes=1)
+    return Tape(forward, linear_map)
+
+
+def _moved_to(space: Any, value: jax.Array) -> jax.Array:
+    return value if jax.typeof(value).memory_space == space else jax.device_put(value, space)
+
+
+def _without_buffers(loop: Loop, step: Staged, linear: Staged) -> tuple[Staged, Staged]:
+    """Drop the residuals that are copies of an output buffer, if the transpose never reads them.
+
+    A custom rule for an inner loop may keep the buffer that the loop fills, just in case.
+    """
+    residual_types, tangent_type = linear.in_types
+    shapes = {aval.shape for aval in jax.tree.leaves(keep(loop.types.carry, write_only(loop.step)))}
+    suspects = [aval.shape in shapes for aval in residual_types]
+    if not any(suspects):
+        return step, linear
+
+    def transposed(residuals: Tree, cotangents: Outputs) -> Tree:
+        function = lambda tangents: linear(residuals, tangents)
+        return jax.linear_transpose(function, zeros(tangent_type))(cotangents)
+
+    try:
+        whole = flattened(stage(transposed, residual_types, cotangent_types(linear.out_types)))
+    except Exception:
+        return step, linear
+    read = whole.only(mask_of(whole.out_types)).in_types[0]
+    kept = [at for at, suspect in enumerate(suspects) if not suspect or read[at] is not None]
+
+    def lean_step(args: Inputs) -> Taped:
+        outputs = step(args)
+        return outputs._replace(residuals=tuple(outputs.residuals[at] for at in kept))
+
+    def lean_linear(residuals: Tree, tangents: Inputs) -> Outputs:
+        some = tuple(map(dict(zip(kept, residuals)).get, range(len(suspects))))
+        return linear(or_zeros(some, residual_types), tangents)
+
+    lean = stage(lean_step, *step.in_types)
+    return lean, stage(lean_linear, lean.out_types.residuals, tangent_type)
 
 
 @memoized
@@ -117,35 +182,61 @@ def dual_adjoint(
 ) -> tuple[Adjoint, Lifted[Loop], Lifted[Staged]]:
     forward = dual_loop(adjoint.forward, moving)
     backward = dual_step(adjoint.backward, moving_back._replace(consts=forward.outputs.residuals))
-    return Adjoint(forward.value, backward.value), forward, backward
+    return _paired(forward.value, backward.value), forward, backward
+
+
+def _paired(forward: Loop, backward: Staged) -> Adjoint:
+    """Return the pair, for a forward loop that no other backward step will read."""
+    loop = dataclasses.replace(forward, gradient=lambda: adjoint, gradient_lanes=1)
+    adjoint = Adjoint(loop, backward)
+    return adjoint
 
 
 @memoized
-def reversed_adjoint(adjoint: Adjoint, moving: Inputs, moving_back: Inputs) -> Adjoint | None:
+def reversed_adjoint(
+    adjoint: Adjoint, moving: Inputs, moving_back: Inputs, given: Outputs
+) -> Adjoint | None:
     """Return the gradient of the gradient, or `None` if the backward step is not linear.
 
-    Transposed, the backward sweep runs forward in time, so it joins the forward step. That step
-    runs before any value of the backward carry is known, which a linear step does not need. The
-    new backward step computes that carry again, and pulls back through both old steps. Nothing
-    assumes a symmetric Hessian, which a custom rule that scales its cotangent would break.
+    Write the backward step as `(b[t], z[t]) = B(r[t], b[t+1], w[t])`, and call the cotangents of
+    its `given` outputs *pulls*, `b'` and `z'`. Transposed, the backward sweep runs forward in time:
 
-    The new forward step takes `(consts, (carry, pull_carry), (xs, back_xs, pull_ys))`, where the
-    pulls are cotangents of the backward step's outputs. The new backward carry is the old one and
-    the cotangents of the carry and of the constants.
+        b'[t+1], w'[t]  =  (∂B/∂(b, w))ᵀ (b'[t], z'[t])
+
+    This joins the forward step. It runs before any `b` is known, which a linear `B` does not need.
+    The new backward step computes `b` again, and pulls back through both old steps:
+
+        dp, c̄[t], x̄[t]  =  (∂(F, B∘F)/∂(p, c, x))ᵀ (c̄[t+1], b'[t], z'[t])
+
+    Nothing assumes a symmetric Hessian, which a custom rule that scales its cotangent would break.
+    The new forward step takes `(p, (c, b'), (x, w, z'))`, and the new backward carry is `(b, c̄, p̄)`.
     """
     _, forward, backward = dual_adjoint(adjoint, moving, moving_back)
-    step, back_step = adjoint.forward.step, adjoint.backward
-    moving, moving_back = forward.inputs, backward.inputs
+    step, back_step = adjoint.forward.step.muted(), adjoint.backward.muted()
     types, (back_types,) = adjoint.forward.types, back_step.in_types
-    pull_types = cotangent_types(keep(back_step.out_types, backward.outputs))
-    own_types = cotangent_types(keep(types, moving))
+    moving, linear = forward.inputs, backward.inputs._replace(consts=nothing_of(back_types.consts))
+
+    while True:
+        (pulled,) = back_step.reaches((backward.inputs,), given)
+        if (carry := fill(given.carry, pulled.carry)) == given.carry:
+            break
+        given = given._replace(carry=carry)
+    linear = keep(linear, pulled)
+    wanted = Taped(nothing_of(types.carry), nothing_of(step.out_types.ys), pulled.consts)
+    while True:
+        (reached,) = step.reaches((moving,), wanted)
+        if (carry := fill(wanted.carry, reached.carry)) == wanted.carry:
+            break
+        wanted = wanted._replace(carry=carry)
+    pull_types = cotangent_types(keep(back_step.out_types, given))
+    own_types = cotangent_types(keep(types, reached))
 
     def transposed(back_args: Inputs, pull: Outputs) -> Inputs:
-        linear = moving_back._replace(consts=nothing_of(back_types.consts))
         function = lambda moved: keep(back_step(fill(moved, back_args)), pull)
-        return jax.vjp(function, keep(back_args, linear))[1](pull)[0]
+        pulled = jax.vjp(function, keep(back_args, linear))[1](pull)[0]
+        return pulled._replace(carry=or_zeros(pulled.carry, pull_types.carry))
 
-    transpose = stage(transposed, back_types, pull_types)
+    transpose = stage(transposed, back_types, pull_types).muted()
     transpose = transpose.only(mask_of(transpose.out_types))
     if not is_empty(transpose.in_types[0].carry):
         return None
@@ -167,7 +258,7 @@ def reversed_adjoint(adjoint: Adjoint, moving: Inputs, moving_back: Inputs) -> A
             back = back_step(Inputs(outputs.residuals, back_carry, back_xs))
             return (keep(outputs.carry, own_carry), keep(back, pull_types)), back.carry
 
-        _, pullback, next_carry = jax.vjp(both, keep(own_args, moving), has_aux=True)
+        _, pullback, next_carry = jax.vjp(both, keep(own_args, reached), has_aux=True)
         (pulled,) = pullback((own_carry, Outputs(pull_carry, pull_ys)))
         sums = add(sums, pulled.consts)
         return Outputs((next_carry, pulled.carry, sums), pulled.xs)
@@ -176,9 +267,9 @@ def reversed_adjoint(adjoint: Adjoint, moving: Inputs, moving_back: Inputs) -> A
         types.consts, (types.carry, pull_types.carry), (types.xs, back_types.xs, pull_types.ys)
     )
     own = lambda args: Inputs(args.consts, args.carry[0], ())
-    loop = adjoint.forward.with_step(stage(new_forward, new_types), own)
+    loop = adjoint.forward.muted().with_step(stage(new_forward, new_types), own)
     new_back_types = Inputs(new_types, (back_types.carry, own_types.carry, own_types.consts), ())
-    return Adjoint(loop, stage(new_backward, new_back_types))
+    return _paired(loop, stage(new_backward, new_back_types))
 
 
 def reverse_in_memory(adjoint: Adjoint, both: Tree, moving: Mask, pull: Outputs) -> Tree:

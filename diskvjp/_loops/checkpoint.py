@@ -45,7 +45,8 @@ def checkpoint(
     check_options(store, strategy, compression=compression)
     numbers = (static_argnums,) if isinstance(static_argnums, int) else tuple(static_argnums)
 
-    # The same body for the same static arguments, which `lax.scan` then traces only once.
+    # The same body for the same static arguments, if they are of kinds that cannot change.
+    # `lax.scan` then traces it only once.
     @functools.lru_cache(maxsize=32)
     def body_for(static: Static) -> Callable[[Tree, Tree], Tree]:
         def body(carry: Tree, x: Tree) -> Tree:

@@ -4,6 +4,7 @@ Letting `lax` trace the body gives its checks, errors and dtype promotion exactl
 what the body only passes through out of the carry.
 """
 
+import warnings
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -13,13 +14,13 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
 from .._tracing import compat
 from .._tracing.derivative import Linear
-from .._tracing.jaxprs import map_equations
+from .._tracing.jaxprs import map_equations, op_of
 from .._tracing.op import op_p
 from .._tracing.staged import Staged
 from .._tracing.traits import Traits
 from .._tracing.trees import Tree
 from .loop import Inputs, Loop, Outputs
-from .ops import plain
+from .ops import Plain, plain
 from .options import Options
 
 # `lax` traces a body once for each function and types. Each trace has one loop, compiled once.
@@ -28,8 +29,16 @@ _loops: weakref.WeakKeyDictionary[Jaxpr, dict[Hashable, Loop]] = weakref.WeakKey
 
 def is_loop(eqn: JaxprEqn) -> bool:
     """A scan of no steps needs no store, and one of symbolic length, for export, can have none."""
-    name, length = eqn.primitive.name, eqn.params.get("length")
-    return name == "while" or (name == "scan" and isinstance(length, int) and length > 0)
+    loop = compat.as_loop(eqn)
+    if loop is None or loop.cond is not None:
+        return loop is not None and not stops_by_lane(eqn)
+    return isinstance(loop.length, int) and loop.length > 0
+
+
+def stops_by_lane(eqn: JaxprEqn) -> bool:
+    """Return whether it is a while loop to which `vmap` has given a condition for each lane."""
+    loop = compat.as_loop(eqn)
+    return loop is not None and loop.cond is not None and loop.cond.out_avals[0].shape != ()
 
 
 def uses_refs(eqn: JaxprEqn) -> bool:
@@ -39,28 +48,27 @@ def uses_refs(eqn: JaxprEqn) -> bool:
 
 
 def loop_of(eqn: JaxprEqn, options: Options) -> Loop:
-    params = eqn.params
-    body = params["jaxpr" if eqn.primitive.name == "scan" else "body_jaxpr"]
-    rest = (compat.open_jaxpr(params.get("cond_jaxpr")), _arity(eqn), options)
-    key = (*map(params.get, ("length", "reverse", "unroll")), *rest)
-    loops = _loops.setdefault(body.jaxpr, {})
+    found = compat.as_loop(eqn)
+    assert found is not None
+    key = found.cond and found.cond.jaxpr, *found[2:], options
+    loops = _loops.setdefault(found.body.jaxpr, {})
     if key not in loops:
-        make = _scan_loop if eqn.primitive.name == "scan" else _while_loop
-        loops[key] = make(eqn, options)
+        step, cond = (_scan_parts if found.cond is None else _while_parts)(found)
+        settings = found.length, found.reverse, found.unroll
+        loops[key] = Loop(step, cond, *settings, options, source=compat.source_of(eqn))
     return loops[key]
 
 
-def group(eqn: JaxprEqn, leaves: Sequence[Any]) -> Inputs:
-    """Sort an equation's arguments, or things that go with them, into `Inputs`."""
-    consts, carry = _arity(eqn)
-    leaves = tuple(leaves)
-    return Inputs(leaves[:consts], leaves[consts : consts + carry], leaves[consts + carry :])
-
-
 def disk_equation(eqn: JaxprEqn, options: Options) -> JaxprEqn:
-    structure = jax.tree.structure((group(eqn, range(len(eqn.invars))),))
-    params = {"op": plain(loop_of(eqn, options)), "structure": structure}
+    loop = loop_of(eqn, options)
+    params = {"op": plain(loop), "structure": jax.tree.structure((loop.types,))}
     return eqn.replace(primitive=op_p, params=params)
+
+
+def loop_in(eqn: JaxprEqn) -> Loop | None:
+    """Return the loop of an equation that stands for one, under any number of `vmap`s."""
+    op = op_of(eqn)
+    return op.innermost.loop if op and isinstance(op.innermost, Plain) else None
 
 
 def run_on_disk(call: Callable[[], Tree], options: Options) -> Tree:
@@ -68,6 +76,13 @@ def run_on_disk(call: Callable[[], Tree], options: Options) -> Tree:
     if jax.config.jax_disable_jit:
         return call()
     closed, shapes = jax.make_jaxpr(call, return_shape=True)()
+    if any(compat.looks_like_loop(eqn) and not compat.as_loop(eqn) for eqn in closed.eqns):
+        warnings.warn(
+            "This version or configuration of JAX traces loops in a form that diskvjp does not "
+            "know, so the loop runs as JAX would run it, with its residuals in memory.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
     if with_refs := any(is_loop(eqn) and uses_refs(eqn) for eqn in closed.eqns):
         jaxpr = closed.jaxpr
     else:
@@ -79,29 +94,22 @@ def run_on_disk(call: Callable[[], Tree], options: Options) -> Tree:
     return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
 
 
-def _arity(eqn: JaxprEqn) -> tuple[int, int]:
-    if eqn.primitive.name == "scan":
-        return compat.scan_arity(eqn)
-    return eqn.params["cond_nconsts"] + eqn.params["body_nconsts"], len(eqn.outvars)
+def _scan_parts(loop: compat.LoopEquation) -> tuple[Staged, None]:
+    body, results = loop.body, tuple(loop.body.out_avals)
+    out_types = Outputs(results[: loop.carry], results[loop.carry :])
+    return _staged(body, body.jaxpr.invars, Inputs(*loop.group(body.in_avals)), out_types), None
 
 
-def _scan_loop(eqn: JaxprEqn, options: Options) -> Loop:
-    body, params = eqn.params["jaxpr"], eqn.params
-    types, results = group(eqn, body.in_avals), tuple(body.out_avals)
-    out_types = Outputs(results[: len(types.carry)], results[len(types.carry) :])
-    step = _staged(body, body.jaxpr.invars, types, out_types)
-    return Loop(step, None, params["length"], params["reverse"], params["unroll"], options)
-
-
-def _while_loop(eqn: JaxprEqn, options: Options) -> Loop:
+def _while_parts(loop: compat.LoopEquation) -> tuple[Staged, Staged]:
     """The condition and the body each take the constants of both."""
-    body, cond, split = (eqn.params[name] for name in ("body_jaxpr", "cond_jaxpr", "cond_nconsts"))
-    types = group(eqn, [*cond.in_avals[:split], *body.in_avals])
+    body, cond, split = loop.body, loop.cond, loop.cond_consts
+    assert cond is not None
+    types = Inputs(*loop.group([*cond.in_avals[:split], *body.in_avals]))
     ignored = list(map(Var, types.consts))
     body_vars = [*ignored[:split], *body.jaxpr.invars]
     cond_vars = [*cond.jaxpr.invars[:split], *ignored[split:], *cond.jaxpr.invars[split:]]
     step = _staged(body, body_vars, types, Outputs(tuple(body.out_avals), ()))
-    return Loop(step, _staged(cond, cond_vars, types, *cond.out_avals), None, False, 1, options)
+    return step, _staged(cond, cond_vars, types, *cond.out_avals)
 
 
 def _staged(closed: ClosedJaxpr, invars: Sequence[Var], types: Inputs, out_types: Tree) -> Staged:

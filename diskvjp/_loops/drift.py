@@ -1,22 +1,78 @@
-"""Notices when recomputed steps leave the trajectory that the forward sweep returned."""
+"""Notices when recomputed steps leave the trajectory that the forward sweep returned.
+
+The backward sweep compares the end of each segment that it has run again with the start of the
+next, which it read from the store; and the end of the last with the forward sweep's own. Keeping a
+state for that would cost memory, so it compares *signatures*: one number, which moves by about as
+much as the state does relative to its size.
+"""
 
 import warnings
 from collections.abc import Callable
 
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from .._bridge.lossy import LOSSY
 from .._planner import Plan
+from .._tracing.trees import Tree
+from .loop import Loop
+
+_MOST_LEAVES = 4
+_TOLERANCE = 1e-3
+_LOSSY_TOLERANCE = 0.3
+_ROUNDINGS = 30
 
 
-def warn_of_drift(plan: Plan) -> Callable[[float], None]:
+def signature_of(carry: Tree) -> jax.Array:
+    """Sum, over the largest leaves, the log of the norm and the cosine with a random direction."""
+    total = jnp.float32(0)
+    for leaf in _largest(carry):
+        x = (leaf.real + leaf.imag if jnp.iscomplexobj(leaf) else leaf).astype(np.float32)
+        norm = jnp.sqrt(jnp.sum(x * x))
+        along = jnp.sum(jnp.where(_coin_flips(x), x, -x))
+        total += jnp.where(norm > 0, jnp.log(norm) + along / norm, 0)
+    return total
+
+
+def drift_between(first: jax.Array, second: jax.Array, loop: Loop, carry_types: Tree) -> jax.Array:
+    """Return how far apart two signatures are if rounding cannot explain it, and else 0."""
+    coarsest = max((float(jnp.finfo(t.dtype).eps) for t in _largest(carry_types)), default=0)
+    tolerance = _LOSSY_TOLERANCE if loop.options.compression in LOSSY else _TOLERANCE
+    distance = jnp.abs(first - second)
+    return jnp.where(distance > max(tolerance, _ROUNDINGS * coarsest), distance, 0)
+
+
+def warn_of_drift(loop: Loop, plan: Plan) -> Callable[[float], None]:
     """Return a function for the host, which warns the first time that it is called."""
+    causes = ["Chaotic steps amplify any rounding", "a pure_callback may not be pure"]
+    causes += ["lossy compression moves each segment's start"] * (loop.options.compression in LOSSY)
     messages = [
-        "When diskvjp ran steps of a loop again, they ended about {:.1g} (relative) away from the "
-        "state that the forward pass had reached, so the gradient belongs to a different "
-        "trajectory. Chaotic steps amplify any rounding, and a pure_callback may not be pure. Use "
+        f"away from the state that the forward pass had reached, so the gradient of the loop at "
+        f"{loop.source} belongs to a different trajectory. {'; '.join(causes)}. Use "
         f"strategy='residuals', or a segment_length well below {plan.segment_length}."
     ]
 
     def warn(drift: float) -> None:
         if messages:
-            warnings.warn(messages.pop().format(drift), RuntimeWarning, stacklevel=2)
+            start = f"Steps that diskvjp recomputed have drifted about {drift:.1g} (relative) "
+            warnings.warn(start + messages.pop(), RuntimeWarning, stacklevel=2)
 
     return warn
+
+
+def _largest(carry: Tree) -> list[jax.Array]:
+    floats = [leaf for leaf in jax.tree.leaves(carry) if jnp.issubdtype(leaf.dtype, jnp.inexact)]
+    return sorted(floats, key=lambda leaf: -leaf.size)[:_MOST_LEAVES]
+
+
+def _coin_flips(like: jax.Array) -> jax.Array:
+    """Return a hash of each element's position, as one bit."""
+    sharding = jax.typeof(like).sharding
+    sharding = sharding if any(sharding.spec) else None
+    mixed = jnp.uint32(1)
+    for axis in range(like.ndim):
+        at = lax.broadcasted_iota(np.uint32, like.shape, axis, out_sharding=sharding)
+        mixed = (mixed + at) * np.uint32(0x9E3779B1)
+    return (mixed ^ (mixed >> np.uint32(15))) * np.uint32(0x85EBCA6B) >= np.uint32(2**31)

@@ -21,8 +21,10 @@ from .._tracing.trees import (
     keep,
     mask_from,
     mask_of,
+    nothing_of,
     or_zeros,
     pair,
+    size_bytes,
     stacked_types,
     tangent_types,
     unpair,
@@ -30,6 +32,9 @@ from .._tracing.trees import (
 from .options import Options
 
 T = TypeVar("T")
+
+_MOST_BUFFERS = 8
+_LEAST_BUFFER_BYTES = 1024
 
 
 class Inputs(NamedTuple):
@@ -65,6 +70,10 @@ class Loop:
         cond: From `Inputs`, with no `xs`, to whether the loop goes on: in each lane, if `masked`.
         masked: Lanes stop at different steps, so the step takes `(alive, xs)` as its `xs`.
         lanes: The sizes of the `vmap`s that the step has been through, outermost first.
+        source: Its file and line, for messages.
+        origin: The same object in all loops that transformations have made of one.
+        gradient: For planning a taped loop: gives the largest `Adjoint` that may read its records,
+            as it was before the last `gradient_lanes` lanes were added.
     """
 
     step: Staged
@@ -75,6 +84,10 @@ class Loop:
     options: Options
     masked: bool = False
     lanes: tuple[int, ...] = ()
+    source: str = ""
+    origin: object = dataclasses.field(default_factory=object)
+    gradient: Callable[[], Any] = lambda: None
+    gradient_lanes: int = 1
 
     @property
     def types(self) -> Inputs:
@@ -87,9 +100,9 @@ class Loop:
         return traits | traits_of(self.cond) if self.cond else traits
 
     @memoized
-    def silent(self) -> "Loop":
+    def muted(self) -> "Loop":
         return dataclasses.replace(
-            self, step=self.step.silent(), cond=self.cond and self.cond.silent()
+            self, step=self.step.muted(), cond=self.cond and self.cond.muted()
         )
 
     def stack(self, types: Tree) -> Tree:
@@ -126,6 +139,26 @@ def spread(reach: Callable[[Inputs], Any], marked: Inputs) -> tuple[Inputs, Any]
         if carry == marked.carry:
             return marked, reached._replace(carry=carry)
         marked = marked._replace(carry=carry)
+
+
+@memoized
+def write_only(step: Staged) -> Mask:
+    """Return the large leaves of the carry that the step fills and nothing reads: its buffers."""
+    carry, outputs = step.in_types[0].carry, mask_of(step.out_types[:2])
+    leaves = jax.tree.leaves(carry)
+    sizes = [size_bytes(aval) for aval in leaves]
+
+    def is_buffer(at: int) -> bool:
+        leaf = mask_from(carry, [other == at for other in range(len(leaves))])
+        others = nothing_of(step.out_types)._replace(carry=drop(outputs[0], leaf), ys=outputs[1])
+        if not is_empty(keep(step.muted().only(others).in_types[0].carry, leaf)):
+            return False
+        alone = nothing_of(step.out_types)._replace(carry=leaf)
+        return not is_empty(drop(step.muted().only(alone).in_types[0].carry, leaf))
+
+    largest = sorted(range(len(leaves)), key=lambda at: -sizes[at])[:_MOST_BUFFERS]
+    found = {at for at in largest if sizes[at] >= _LEAST_BUFFER_BYTES and is_buffer(at)}
+    return mask_from(carry, [at in found for at in range(len(leaves))])
 
 
 def perturbed(step: Staged, moving: Inputs) -> tuple[Inputs, Any]:
@@ -218,6 +251,7 @@ def batched_loop(loop: Loop, axis: Axis, batched: Inputs, diverging: bool) -> Li
         mapped = axis.vmap(cond, axes, 0 if diverging else None)
         cond = stage(mapped, *axis.add_to(cond.in_types, axes))
     changes: Any = {"masked": loop.masked or diverging, "lanes": (axis.size, *loop.lanes)}
+    changes["gradient_lanes"] = axis.size * loop.gradient_lanes
     return Lifted(
         dataclasses.replace(loop, step=step.value, cond=cond, **changes), step.inputs, step.outputs
     )
@@ -239,14 +273,14 @@ def counting(loop: Loop, count_type: Any) -> Loop:
 @memoized
 def independent_part(loop: Loop, unknown: Inputs) -> Lifted[Loop] | None:
     """Return the loop for the outputs that no `unknown` input reaches, if any is a float."""
-    step, types = loop.step.silent(), loop.step.out_types
+    step, types = loop.step.muted(), loop.step.out_types
     count = len(jax.tree.leaves(types))
     singles = [mask_from(types, [at == one for at in range(count)]) for one in range(count)]
     needs = [step.only(single).in_types[0] for single in singles]
     reach = lambda marked: mask_from(types, [not is_empty(keep(each, marked)) for each in needs])
     unknown, reached = spread(reach, unknown)
     outputs, inputs = drop(types, reached), drop(loop.types, unknown)
-    cond = loop.cond and loop.cond.silent().only(True)
+    cond = loop.cond and loop.cond.muted().only(True)
     if cond and not is_empty(keep(cond.in_types[0], unknown)):
         return None
     if not any(jnp.issubdtype(aval.dtype, jnp.inexact) for aval in jax.tree.leaves(outputs)):

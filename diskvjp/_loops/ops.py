@@ -12,7 +12,6 @@ In forward mode, each becomes the same operation on pairs of values and tangents
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,7 +28,6 @@ from .._tracing.traits import Traits, traits_of
 from .._tracing.trees import (
     Mask,
     Tree,
-    cotangent_types,
     drop,
     fill,
     is_empty,
@@ -52,8 +50,7 @@ from .adjoint import (
     taped,
     untaped,
 )
-from .channels import open_channel
-from .drift import warn_of_drift
+from .lockstep import in_lockstep, shares_much
 from .loop import (
     Inputs,
     Loop,
@@ -66,15 +63,8 @@ from .loop import (
     independent_part,
     perturbed,
 )
-from .planning import plan_of
-from .sweeps import Sweeps
-
-
-class Receipt(NamedTuple):
-    """What the forward sweep leaves for the backward sweep. A scan has no `trips`."""
-
-    ticket: Any
-    trips: Any
+from .planning import is_rehearsing, plan_of
+from .sweeps import Receipt, Sweeps
 
 
 class _OnLoop(Op):
@@ -88,6 +78,11 @@ class _OnLoop(Op):
     def work(self) -> Work:
         """For the planner of an enclosing loop."""
         return loop_work(self.loop.step.jaxpr, self.loop.length)
+
+    def transpose(self, args: Tree, linear_types: Tree, cotangents: Tree) -> Tree:
+        """For a loop that is linear in some inputs, the transpose is the gradient at any point."""
+        function = lambda linear: keep(self(*fill(linear, args)), cotangents)
+        return jax.vjp(function, zeros(linear_types))[1](cotangents)[0]
 
     @property
     def _result_types(self) -> Outputs:
@@ -116,6 +111,9 @@ class Plain(_OnLoop):
             dual = dual_loop(loop, moving).value
             return unpair(plain(dual)(_with_tangents(args[0], tangents[0], moving)))
 
+        def primal(args: Tree) -> Outputs:
+            return plain(untaped(taped(loop, moving).loop))(*args)
+
         def record(args: Tree) -> tuple[Outputs, Receipt]:
             return recorder(taped(loop, moving).loop)(*args)
 
@@ -126,22 +124,20 @@ class Plain(_OnLoop):
             (carry, sums), xs = backward(adjoint)(*args, receipt, Inputs((), start, cotangents.ys))
             return (Inputs(sums, carry, xs),)
 
-        return differentiate(self, args, tangents, moved, together, record, transposed)
-
-    def transpose(self, args: Tree, linear_types: Tree, cotangents: Outputs) -> Tree:
-        """For a loop that is linear in some inputs, the transpose is the gradient at any point."""
-        function = lambda linear: keep(self(*fill(linear, args)), cotangents)
-        return jax.vjp(function, zeros(linear_types))[1](cotangents)[0]
+        return differentiate(self, args, tangents, moved, primal, together, record, transposed)
 
     def batch(self, axis: Axis, types: Tree, batched: Mask) -> Batching:
-        if diverges(self.loop, axis, batched[0]):
+        # As a loop of its own if it can be, so that lanes which share a constant share its cotangent.
+        if not diverges(self.loop, axis, batched[0]):
+            loop = batched_loop(self.loop, axis, batched[0], False)
+        elif shares_much(self.loop, axis, batched[0]):
+            loop = in_lockstep(self.loop, axis, batched[0])
+        else:
             return super().batch(axis, types, batched)
-        # As a loop of its own, so that lanes which share a constant share its cotangent too.
-        loop = batched_loop(self.loop, axis, batched[0], False)
         return Batching(plain(loop.value), (loop.inputs,), loop.outputs)
 
     def muted(self) -> Op:
-        return plain(self.loop.silent())
+        return plain(self.loop.muted())
 
     def split(self, unknown: Mask) -> Callable[[Inputs], Outputs] | None:
         """A user's JVP rule may carry values and tangents in one loop. The values get their own."""
@@ -157,7 +153,7 @@ class Record(_OnLoop):
 
     Attributes:
         unused_ys: Stacked outputs that nothing reads.
-        again: The loop has run before, so its callbacks without results stay silent.
+        again: The loop has run before, so its callbacks without results are muted.
     """
 
     loop: Loop
@@ -170,14 +166,16 @@ class Record(_OnLoop):
 
     @property
     def traits(self) -> Traits:  # type: ignore[override]
-        return (self.loop.silent() if self.again else self.loop).traits
+        return (self.loop.muted() if self.again else self.loop).traits
 
     def run(self, args: Inputs) -> tuple[Outputs, Receipt]:
         loop, ys = self.loop, self._result_types.ys
-        channel = _channel(loop, self.receipt_types.ticket.shape[:-1], self.traits)
-        sweeps = Sweeps(loop, plan_of(loop), channel, args, again=self.again)
-        outputs, *receipt = sweeps.forward(mask_of(drop(ys, self.unused_ys or nothing_of(ys))))
-        return retype((outputs, Receipt(*receipt)), self.out_types)
+        sweeps = Sweeps(loop, self.receipt_types.end.shape, self.traits, args, again=self.again)
+        wanted_ys = mask_of(drop(ys, self.unused_ys or nothing_of(ys)))
+        return retype(sweeps.forward(wanted_ys), self.out_types)
+
+    def working_bytes(self) -> int:
+        return plan_of(self.loop).device_bytes
 
     def jvp(self, args: Tree, tangents: Tree) -> tuple[Tree, Tree]:
         # The derivative of `Backward` records for itself.
@@ -187,7 +185,7 @@ class Record(_OnLoop):
         diverging = diverges(self.loop, axis, batched[0])
         loop = batched_loop(self.loop, axis, batched[0], diverging)
         inputs = (loop.inputs,)
-        outputs = Outputs(*loop.outputs[:2]), Receipt(True, diverging or None)
+        outputs = Outputs(*loop.outputs[:2]), Receipt(True, diverging or None, True)
         op = Vmapped(self, axis, inputs, outputs)
         fused = Record(loop.value, op.out_types[1])
         return Batching(dataclasses.replace(op, fused=fused), inputs, outputs)
@@ -208,7 +206,7 @@ class Record(_OnLoop):
     @functools.cached_property
     def _unrecorded(self) -> Op:
         loop = untaped(self.loop)
-        return Unrecorded(loop.silent() if self.again else loop, self.receipt_types)
+        return Unrecorded(loop.muted() if self.again else loop, self.receipt_types)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -225,14 +223,14 @@ class Unrecorded(_OnLoop):
         loop, types = self.loop, self.receipt_types
         ticket = zeros(types.ticket) + jnp.broadcast_to(NO_RUN, types.ticket.shape)
         if loop.cond is None:
-            return plain(loop)(args), Receipt(ticket, None)
+            return plain(loop)(args), Receipt(ticket, None, zeros(types.end))
         start = args._replace(carry=(args.carry, zeros(types.trips)))
         (carry, trips), ys = plain(counting(loop, types.trips))(start)
-        return Outputs(carry, ys), Receipt(ticket, trips)
+        return Outputs(carry, ys), Receipt(ticket, trips, zeros(types.end))
 
     @memoized
     def muted(self) -> Op:
-        return dataclasses.replace(self, loop=self.loop.silent())
+        return dataclasses.replace(self, loop=self.loop.muted())
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -249,13 +247,15 @@ class Backward(_OnLoop):
 
     @functools.cached_property
     def traits(self) -> Traits:  # type: ignore[override]
-        steps = traits_of(self.loop.step.silent()) | traits_of(self.adjoint.backward)
+        steps = traits_of(self.loop.step.muted()) | traits_of(self.adjoint.backward)
         return steps | Traits(axis_names=self.loop.traits.axis_names, x64=self.loop.options.x64)
 
     def run(self, args: Inputs, receipt: Receipt, back: Inputs) -> Outputs:
-        channel = _channel(self.loop, self.lanes, self.traits)
-        sweeps = Sweeps(self.loop, plan_of(self.loop), channel, args, receipt.trips, again=True)
-        return sweeps.backward(self.adjoint.backward, receipt.ticket, back)
+        sweeps = Sweeps(self.loop, self.lanes, self.traits, args, receipt.trips, again=True)
+        return sweeps.backward(self.adjoint, receipt, back)
+
+    def working_bytes(self) -> int:
+        return plan_of(self.loop).device_bytes
 
     def jvp(self, args: Tree, tangents: Tree) -> tuple[Outputs, Outputs]:
         moving, moving_back = mask_of(tangents[0]), mask_of(tangents[2])
@@ -264,21 +264,21 @@ class Backward(_OnLoop):
         def together(args: Tree, tangents: Tree) -> tuple[Outputs, Outputs]:
             both = _with_tangents(args[0], tangents[0], forward.inputs)
             both_back = _with_tangents(args[2], tangents[2], back.inputs._replace(consts=()))
-            return unpair(backward(dual)(both, Receipt(NO_RUN, args[1].trips), both_back))
+            receipt = Receipt(NO_RUN, args[1].trips, np.uint32(0))
+            return unpair(backward(dual)(both, receipt, both_back))
 
         def transposed(args: Tree, _: Tree, cotangents: Outputs) -> Tree:
-            pull = or_zeros(cotangents, cotangent_types(keep(self.out_types, back.outputs)))
-            if twice := reversed_adjoint(self.adjoint, moving, moving_back):
-                pulled, pulled_back = _reverse_twice(twice, args[0], args[2], pull)
+            if twice := reversed_adjoint(self.adjoint, moving, moving_back, mask_of(cotangents)):
+                pulled, pulled_back = _reverse_twice(twice, args[0], args[2], cotangents)
             else:
-                masks = moving, moving_back
-                pulled, pulled_back = reverse_in_memory(
-                    self.adjoint, (args[0], args[2]), masks, pull
-                )
+                both, masks = (args[0], args[2]), (moving, moving_back)
+                pulled, pulled_back = reverse_in_memory(self.adjoint, both, masks, cotangents)
             return pulled, nothing_of(args[1]), pulled_back
 
-        record = lambda args: (self(*args), ())
-        return differentiate(self, args, tangents, back.outputs, together, record, transposed)
+        primal = lambda args: self(*args)
+        record = lambda args: (primal(args), ())
+        rules = primal, together, record, transposed
+        return differentiate(self, args, tangents, back.outputs, *rules)
 
     def batch(self, axis: Axis, types: Tree, batched: Mask) -> Batching:
         args, receipt, back = batched
@@ -315,16 +315,12 @@ def recorder(loop: Loop) -> Record:
             "Pass such data in through xs or the carry, or use jax.pure_callback if equal "
             "arguments always give equal results."
         )
-    # Fail here, with a plain exception, if the store cannot be opened.
-    loop.options.store.contents()
-    ticket = Shards.of(loop.types).varying(jax.typeof(NO_RUN))
+    if not is_rehearsing():  # Fail here, with a plain exception, if the store cannot be opened.
+        loop.options.store.open()
+    varying = Shards.of(loop.types).varying
+    ticket, end = varying(jax.typeof(NO_RUN)), varying(jax.typeof(np.uint32(0)))
     trips = loop.cond and loop.cond.out_types.update(dtype=np.dtype(np.int32), weak_type=False)
-    return Record(loop, Receipt(ticket, trips))
-
-
-def _channel(loop: Loop, lanes: tuple[int, ...], traits: Traits) -> Any:
-    plan = plan_of(loop)
-    return open_channel(loop, plan, lanes, traits, warn_of_drift(plan))
+    return Record(loop, Receipt(ticket, trips, end))
 
 
 def _with_tangents(args: Inputs, tangents: Inputs, moving: Inputs) -> Inputs:
@@ -336,8 +332,13 @@ def _with_tangents(args: Inputs, tangents: Inputs, moving: Inputs) -> Inputs:
 def _reverse_twice(
     twice: Adjoint, args: Inputs, back: Inputs, pull: Outputs
 ) -> tuple[Inputs, Inputs]:
-    joined = Inputs(args.consts, (args.carry, pull.carry), (args.xs, back.xs, pull.ys))
+    (_, pull_types), (_, *own_types) = twice.forward.types.carry, twice.backward.in_types[0].carry
+    start = args.carry, or_zeros(pull.carry, pull_types)
+    joined = Inputs(args.consts, start, (args.xs, back.xs, pull.ys))
+    if is_empty((own_types, twice.backward.out_types.ys)):
+        (_, back_carry), back_xs = plain(untaped(twice.forward))(joined)
+        return nothing_of(args), Inputs(back.consts, back_carry, back_xs)
     ((_, back_carry), back_xs), receipt = recorder(twice.forward)(joined)
-    start = back.carry, *zeros(twice.backward.in_types[0].carry[1:])
+    start = back.carry, *zeros(own_types)
     (_, carry, sums), xs = backward(twice)(joined, receipt, Inputs((), start, ()))
     return Inputs(sums, carry, xs), Inputs(back.consts, back_carry, back_xs)

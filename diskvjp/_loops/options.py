@@ -14,6 +14,14 @@ from .._sizes import parse_size
 
 @dataclasses.dataclass(frozen=True)
 class Options:
+    """The user's options, and then what `offload` decides for one loop.
+
+    Attributes:
+        memory_share: The part of `memory_bytes` that the rest of the program leaves to this loop.
+        is_strict: A budget that does not even hold the carries is an error, not a warning.
+        reason: Why the loop keeps its residuals in a store.
+    """
+
     store: Choice
     strategy: str
     segment_length: int | None
@@ -21,6 +29,9 @@ class Options:
     compression: str | None
     progress: bool
     x64: bool
+    memory_share: float = 1
+    is_strict: bool = True
+    reason: str = "it is a disk loop"
 
 
 def check_options(

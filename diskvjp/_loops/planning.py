@@ -1,58 +1,158 @@
 """Measures a taped loop for the planner."""
 
+import contextlib
+import contextvars
+import dataclasses
 import logging
+import warnings
+from collections.abc import Iterator
 
 import jax
 
 from .._bridge.lossy import LOSSY
 from .._bridge.shards import Shards
-from .._planner import Plan, Problem, choose_plan
-from .._tracing.cost import count_work, widest_bytes
+from .._planner import (
+    ASSUMED_STEPS,
+    DEFAULT_MEMORY_BYTES,
+    Plan,
+    Problem,
+    choose_plan,
+    least_bytes,
+    seconds_for,
+)
+from .._sizes import format_size
+from .._store import Profile
+from .._tracing.cost import count_work
+from .._tracing.op import target_platform
 from .._tracing.staged import memoized
-from .._tracing.trees import size_bytes
-from .channels import stored_bytes
+from .._tracing.traits import traits_of
+from .._tracing.trees import mask_from, size_bytes
+from .channels import local_shards, stored_bytes
+from .footprint import Footprint, footprint_of
 from .loop import Loop
 from .steps import runs_in_pairs, take_apart
 
 _logger = logging.getLogger("diskvjp")
 
-_COUNTERS_BYTES = 2048
+# Where a budget cannot be met, a little more than the least spares a great deal of recomputation.
+_LEEWAY = 1.1
+
+
+@dataclasses.dataclass
+class Rehearsal:
+    """Planning for a report: no store is opened, and the plans are collected with their seconds."""
+
+    platform: str | None
+    while_steps: int | None
+    plans: dict[Loop, tuple[Plan, float]] = dataclasses.field(default_factory=dict)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        token = _rehearsal.set(self)
+        try:
+            yield
+        finally:
+            _rehearsal.reset(token)
+
+
+_rehearsal: contextvars.ContextVar[Rehearsal | None] = contextvars.ContextVar("", default=None)
+
+
+def is_rehearsing() -> bool:
+    return _rehearsal.get() is not None
+
+
+def planned_platform() -> str:
+    rehearsal = _rehearsal.get()
+    return (rehearsal and rehearsal.platform) or target_platform()
+
+
+def plan_of(loop: Loop) -> Plan:
+    """Plan once for both sweeps. This happens after batching, so the sizes include every lane."""
+    if (rehearsal := _rehearsal.get()) is None:
+        return _logged_plan(loop, target_platform())
+    if loop not in rehearsal.plans:
+        problem, plan = _plan(loop, planned_platform(), loop.options.store.assumed_profile())
+        if loop.length is None:
+            problem = dataclasses.replace(problem, length=rehearsal.while_steps or ASSUMED_STEPS)
+        rehearsal.plans[loop] = seconds_for(problem, plan)
+    return rehearsal.plans[loop][0]
 
 
 @memoized
-def plan_of(loop: Loop) -> Plan:
-    """Plan once for both sweeps. This happens after batching, so the sizes include every lane."""
-    parts, options = take_apart(loop), loop.options
-    shards = Shards.of(loop.types)
+def _logged_plan(loop: Loop, platform: str) -> Plan:
+    store = loop.options.store
+    _, plan = _plan(loop, platform, store.profile())
+    _logger.info(
+        "Plan for the loop at %s, with records in %s:\n%s", loop.source, store.location, plan
+    )
+    return plan
+
+
+def _plan(loop: Loop, platform: str, profile: Profile) -> tuple[Problem, Plan]:
+    options = loop.options
+    budget = options.memory_bytes and max(1, int(options.memory_share * options.memory_bytes))
+    footprint = footprint_of(loop, platform, budget or DEFAULT_MEMORY_BYTES)
+    problem = _problem(loop, platform, profile, footprint)
+    fixed = "residuals" if _lets_handles_out(loop) else options.strategy, options.segment_length
+    least = least_bytes(problem, *fixed)
+    if budget and budget < least and not _is_absurd(loop, problem, footprint):
+        warnings.warn(
+            f"The gradient of the loop at {loop.source} needs about {format_size(least)}, more "
+            f"than the {format_size(budget)} that memory leaves it, and will take that much. Raise "
+            "memory, or split the step into smaller ones.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        budget = int(_LEEWAY * least)
+    return problem, choose_plan(problem, *fixed, budget)
+
+
+def _problem(loop: Loop, platform: str, profile: Profile, footprint: Footprint) -> Problem:
+    parts, shards = take_apart(loop), Shards.of(loop.types)
     share = lambda types: size_bytes(jax.tree.map(shards.share, types))
-    profile = options.store.profile()
-    work = count_work(parts.step.jaxpr)
-    carry = share(parts.step.out_types.carry)
-    devices = size_bytes(parts.step.out_types.carry) / carry if carry else 1
-    # Fitted to XLA's buffer assignment: the carry, its cotangent and a copy of each; what is
-    # hoisted; and a step's temporaries, which are its residuals or what its widest operation makes.
-    temporaries = max(share(parts.stored_types), int(2 * widest_bytes(parts.step.jaxpr) / devices))
-    working = 4 * carry + share(parts.hoist.out_types[0]) + temporaries + _COUNTERS_BYTES
-    problem = Problem(
+    work, carry = count_work(parts.step.jaxpr), parts.step.out_types.carry
+    devices = size_bytes(carry) / share(carry) if share(carry) else 1
+    return Problem(
         length=loop.length,
         carry_bytes=share(parts.carry_types),
         residual_bytes=share(parts.stored_types),
         stored_carry_bytes=stored_bytes(loop, parts.carry_types),
         stored_residual_bytes=stored_bytes(loop, parts.stored_types),
-        working_bytes=working,
+        working_bytes=footprint.likely,
         stacked_bytes=(loop.length or 0) * share((loop.types.xs, loop.step.out_types.ys)),
         operations=work.operations / devices,
         equations=work.equations,
-        lossy=options.compression in LOSSY,
-        in_pairs=runs_in_pairs(loop),
-        on_cpu=jax.default_backend() == "cpu",
+        margin_bytes=footprint.margin,
+        scan_bytes=share(parts.uncut_types),
+        lossy=loop.options.compression in LOSSY,
+        in_pairs=runs_in_pairs(loop, platform),
+        on_cpu=platform == "cpu",
         bytes_per_second=profile.bytes_per_second,
         latency_seconds=profile.latency_seconds,
         cache_bytes=profile.cache_bytes,
         concurrency=profile.concurrency,
-        max_bytes=profile.max_bytes,
+        max_bytes=profile.max_bytes and max(1, profile.max_bytes // local_shards(loop)),
         buffer_bytes=profile.buffer_bytes,
     )
-    plan = choose_plan(problem, options.strategy, options.segment_length, options.memory_bytes)
-    _logger.info("Plan for a loop, with records in %s:\n%s", options.store.location, plan)
-    return plan
+
+
+def _is_absurd(loop: Loop, problem: Problem, footprint: Footprint) -> bool:
+    """Return whether the budget does not even hold the carries, which is an error."""
+    options, residual_bytes = loop.options, min(problem.residual_bytes, problem.scan_bytes or 0)
+    bare = dataclasses.replace(
+        problem, working_bytes=footprint.carries, margin_bytes=0, residual_bytes=residual_bytes
+    )
+    least = least_bytes(bare, options.strategy, options.segment_length)
+    return options.is_strict and (options.memory_bytes or least) < least
+
+
+def _lets_handles_out(loop: Loop) -> bool:
+    """A step that is run again saves again, and its cotangents would go to the wrong handles."""
+    if not loop.traits.makes_handles:
+        return False
+    step = take_apart(loop).step
+    is_word = [aval.dtype == "uint32" for aval in jax.tree.leaves(step.out_types)]
+    words = mask_from(step.out_types, is_word)
+    leaving = words._replace(residuals=(None,) * len(words.residuals))
+    return traits_of(step.only(leaving)).makes_handles

@@ -6,8 +6,8 @@ segments last to first. It reads a record, makes the residuals again if it got a
 the backward step over them in reverse. If the residuals of a whole segment do not fit, `revolve`
 takes it in blocks.
 
-Every inner loop has bounds that are computed at run time. So no step is padding, the last segment
-needs no code of its own, and skipping a segment needs no branch, which would copy the cotangents.
+How many steps a segment has is computed at run time (see `repeat`). So no step is padding, and
+skipping a segment needs no branch, which would copy the cotangents.
 
 Records are a cache. If one is missing or damaged, its segment runs zero steps, the whole forward
 sweep is replayed from the loop's inputs, and the backward sweep goes on where it stopped.
@@ -16,18 +16,18 @@ JAX never transforms this code: it is traced only when an operation of `ops` is 
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.lax import fori_loop, while_loop
+from jax.lax import while_loop
 
-from .._bridge.channel import Channel, Token
+from .._bridge.channel import Token
 from .._bridge.marks import as_uniform, retype
-from .._planner import Plan
 from .._tracing.staged import Staged
+from .._tracing.traits import Traits
 from .._tracing.trees import (
     Mask,
     Tree,
@@ -40,17 +40,37 @@ from .._tracing.trees import (
     stacked_types,
     zeros,
 )
-from .adjoint import Taped
+from .adjoint import Adjoint, Taped
+from .channels import open_channel
+from .drift import drift_between, signature_of, warn_of_drift
 from .loop import Inputs, Loop, Outputs
+from .planning import plan_of, planned_platform
+from .repeat import Pace
 from .revolve import Revolve
+from .rounding import opaque_scalars
 from .steps import runs_in_pairs, take_apart
+from .undo import Saved, undo_step
 
-T = TypeVar("T")
 Index = jax.Array
+Counts = set[int] | None
 
 _MOST_STEPS = 2**31 - 1
 # The host gives up sooner. This bound is for a platform that does not pass its exception on.
 _MOST_ATTEMPTS = 8
+
+
+class Receipt(NamedTuple):
+    """What the forward sweep leaves for the backward sweep, for each lane.
+
+    Attributes:
+        ticket: Names the run in the store.
+        trips: How many steps a while loop took. A scan has none.
+        end: The bits of the last state's signature (see `drift`), or 0.
+    """
+
+    ticket: Any
+    trips: Any
+    end: Any
 
 
 class _Forward(NamedTuple):
@@ -65,12 +85,17 @@ class _Forward(NamedTuple):
 
 
 class _Backward(NamedTuple):
-    """The state of a backward sweep that has `left` segments to undo."""
+    """The state of a backward sweep that has `left` segments to undo.
+
+    `end` is the signature with which the next of them should end, or NaN if that is not known.
+    """
 
     token: Token
     left: Index
     back: Outputs
     goes_on: jax.Array
+    end: jax.Array
+    drift: jax.Array
 
 
 class _Room(NamedTuple):
@@ -84,31 +109,37 @@ class Sweeps:
     """The sweeps of one taped loop on one set of inputs.
 
     Args:
+        lanes: Those of its receipt.
+        traits: Those of all the steps that will run.
         trips: How many steps each lane of a while loop took, once that is known.
-        again: The loop has run before, so its callbacks without results stay silent.
+        again: The loop has run before, so its callbacks without results are muted.
     """
 
     def __init__(
         self,
         loop: Loop,
-        plan: Plan,
-        channel: Channel,
+        lanes: tuple[int, ...],
+        traits: Traits,
         args: Inputs,
         trips: jax.Array | None = None,
         again: bool = False,
     ) -> None:
-        self._loop, self._plan, self._channel, self._args = loop, plan, channel, args
+        self._loop, self._lanes, self._args, self._again = loop, lanes, args, again
+        self._plan = plan = plan_of(loop)
         self._parts = parts = take_apart(loop)
-        self._again = again
-        hoist = parts.hoist.silent() if again else parts.hoist
-        self._shared, self._constant_residuals = hoist(args._replace(xs=parts.fixed.xs))
+        self._platform = planned_platform()
+        self._channel = open_channel(loop, plan, lanes, traits, warn_of_drift(loop, plan))
+        hoist = parts.hoist.muted() if again else parts.hoist
+        shared, self._constant_residuals = hoist(args._replace(xs=parts.fixed.xs))
+        self._shared = opaque_scalars(shared)
         self._trips = as_uniform(trips)
         self._writes_carries = plan.strategy == "carries"
         blocks = -(-plan.segment_length // plan.tape_length)
         self._revolve = Revolve(plan.checkpoints, blocks) if plan.checkpoints else None
+        self._segment_counts = _part_counts(loop.length and {loop.length}, plan.segment_length)
+        self._block_counts = _part_counts(self._segment_counts, plan.tape_length)
 
-    def forward(self, wanted_ys: Mask) -> tuple[Outputs, jax.Array, jax.Array | None]:
-        """Return the loop's outputs, the run's ticket and a while loop's trips."""
+    def forward(self, wanted_ys: Mask) -> tuple[Outputs, Receipt]:
         loop, types = self._loop, self._parts.step.out_types
         stored = nothing_of(types.residuals) if self._writes_carries else mask_of(types.residuals)
         step = self._parts.step.muted() if self._again else self._parts.step
@@ -122,49 +153,72 @@ class Sweeps:
         outputs = fill(
             Outputs(state.carry, state.ys), Outputs(self._args.carry, zeros(loop.stack(types.ys)))
         )
-        return outputs, self._channel.finish(token), state.trips
+        end = lax.bitcast_convert_type(self._signature(state.carry), np.uint32)
+        end = jnp.broadcast_to(end, self._lanes)
+        return outputs, Receipt(self._channel.finish(token), state.trips, end)
 
-    def backward(self, step: Staged, ticket: jax.Array, cotangents: Inputs) -> Outputs:
-        """Run the backward `step` over the whole loop."""
+    def backward(self, adjoint: Adjoint, receipt: Receipt, cotangents: Inputs) -> Outputs:
+        """Run the adjoint's backward step over the whole loop."""
         loop, channel, length = self._loop, self._channel, self._plan.segment_length
         steps = jnp.int32(loop.length) if self._trips is None else jnp.max(self._trips, initial=0)
+        step = undo_step(adjoint, self._platform)
+        # Lanes that took another branch of a `cond` have lost their inputs, and cannot be checked.
+        ends = as_uniform(receipt.end)
+        end = jnp.max(ends, initial=0)
+        is_whole = jnp.all(ends == end)
 
-        def undo_step(at: Index, stored: Tree, back: Outputs) -> Outputs:
+        def undo(at: Index, stored: Tree, back: Outputs) -> Outputs:
             xs = self._slices(self._args.xs, at)
-            residuals = self._parts.residuals(self._constant_residuals, xs, stored)
-            carry, ys = step(Inputs(residuals, back.carry, self._slices(cotangents.xs, at)))
+            saved = Saved(self._shared, self._constant_residuals, xs, stored)
+            carry, ys = step(Inputs(saved, back.carry, self._slices(cotangents.xs, at)))
             return Outputs(carry, set_row(back.ys, self._position(at), ys))
 
         def undo_segment(both: tuple[_Backward, _Room]) -> tuple[_Backward, _Room]:
-            (token, left, back, _), room = both
+            (token, left, back, _, end, drift), room = both
             token, intact, record = channel.get(token, left - 1, example)
             start = (left - 1) * length
             stop = start + jnp.where(intact, jnp.minimum(length, steps - start), 0)
             if self._writes_carries:
-                back, room = self._recompute(undo_step, start, stop, record, back, room)
+                begins = self._signature(record)
+                back, room, ends = self._recompute(undo, start, stop, record, back, room)
+                found = drift_between(ends, end, loop, self._parts.carry_types)
+                drift = jnp.where(intact & is_whole, jnp.maximum(drift, found), drift)
+                end = jnp.where(intact, begins, end)
             else:
-                back = self._unwind(undo_step, start, stop, record, back)
+                back = self._unwind(undo, start, stop, record, back)
             left -= intact.astype(np.int32)
-            return _Backward(token, left, back, intact & (left > 0)), room
+            return _Backward(token, left, back, intact & (left > 0), end, drift), room
 
         def attempt(both: tuple[Index, _Backward]) -> tuple[Index, _Backward]:
             """Undo segments until one is lost. The host raises if that happens too often."""
             attempts, state = both[0] + 1, both[1]
-            token = channel.turn(self._find_records(state.token, steps), state.left)
-            state = state._replace(token=token, goes_on=state.left > 0)
+            token, found = self._find_records(state.token, steps)
+            # A replay may be due to lanes that were cut or reordered, which have another signature.
+            end = jnp.where(found, state.end, np.nan) if self._lanes else state.end
+            token = channel.turn(token, state.left)
+            state = state._replace(token=token, goes_on=state.left > 0, end=end)
             state, _ = while_loop(lambda both: both[0].goes_on, undo_segment, (state, self._room()))
             done, last = state.left == 0, attempts == _MOST_ATTEMPTS
-            token = channel.close(state.token, done, last, jnp.float32(0))
+            token = channel.close(state.token, done, last, state.drift)
             return attempts, state._replace(token=token, goes_on=~(done | last))
 
         example = self._example_record() if channel.wants_example else None
-        back = Outputs(cotangents.carry, zeros(loop.stack(step.out_types.ys)))
-        state = _Backward(channel.open(ticket), _divide(steps, length), back, jnp.bool_(True))
+        state = _Backward(
+            token=channel.open(receipt.ticket),
+            left=_divide(steps, length),
+            back=Outputs(cotangents.carry, zeros(loop.stack(step.out_types.ys))),
+            goes_on=jnp.bool_(True),
+            end=jnp.where(end == 0, np.nan, lax.bitcast_convert_type(end, np.float32)),
+            drift=jnp.float32(0),
+        )
         _, state = while_loop(lambda both: both[1].goes_on, attempt, (jnp.int32(0), state))
         return jax.tree.map(lambda leaf: _nan_unless(state.left == 0, leaf), state.back)
 
-    def _find_records(self, token: Token, steps: Index) -> Token:
-        """Take the forward sweep's run, or else a replay that was kept, or else replay."""
+    def _find_records(self, token: Token, steps: Index) -> tuple[Token, jax.Array]:
+        """Take the forward sweep's run, or else a replay that was kept, or else replay.
+
+        Also return whether it was the first of these.
+        """
 
         def unless(found: tuple[Token, jax.Array], otherwise: Callable[[Token], Token]) -> Token:
             return lax.cond(found[1], lambda token: token, otherwise, found[0])
@@ -173,7 +227,8 @@ class Sweeps:
             found = self._channel.locate_replay(token, (self._args, self._trips))
             return unless(found, lambda token: self._replay(token, steps))
 
-        return unless(self._channel.locate(token), find_replay)
+        located = self._channel.locate(token)
+        return unless(located, find_replay), located[1]
 
     def _record(
         self, step: Staged, token: Token, state: _Forward, stop: Index, rare: bool = False
@@ -186,7 +241,8 @@ class Sweeps:
             if self._writes_carries:
                 carry = keep(state.carry, self._parts.needed)
                 token = self._channel.put(token, index, jnp.int32(1), carry)
-            state = self._advance(step, state, start + jnp.minimum(length, stop - start), rare)
+            end = start + jnp.minimum(length, stop - start)
+            state = self._advance(step, state, end, self._segment_counts, rare)
             if not self._writes_carries:
                 token = self._channel.put(token, index, state.at - start, state.tape)
             return token, state
@@ -202,45 +258,54 @@ class Sweeps:
 
     def _recompute(
         self,
-        undo_step: Callable[..., Outputs],
+        undo: Callable[..., Outputs],
         start: Index,
         stop: Index,
         carry: Tree,
         back: Outputs,
         room: _Room,
-    ) -> tuple[Outputs, _Room]:
-        """Undo a segment, given the carry at its start, in blocks that each fit the tape."""
+    ) -> tuple[Outputs, _Room, jax.Array]:
+        """Undo a segment, given the carry at its start, in blocks that each fit the tape.
+
+        Also return the signature of the carry at its end.
+        """
         length = self._plan.tape_length
         plain, taping = (self._parts.rerun(with_residuals) for with_residuals in (False, True))
 
         def advance(carry: Tree, block: Index, later_block: Index) -> Tree:
             state = self._start(plain, carry, start + block * length)
-            return self._advance(plain, state, start + later_block * length).carry
+            return self._advance(plain, state, start + later_block * length, {length}).carry
 
-        def undo_block(carry: Tree, block: Index, both: Tree) -> tuple[Outputs, Tree]:
-            back, tape = both
+        def undo_block(carry: Tree, block: Index, state: Tree) -> tuple[Outputs, Tree, jax.Array]:
+            back, tape, ends = state
             at = start + block * length
+            end = at + jnp.minimum(length, stop - at)
             if length == 1 and self._revolve:
                 # With no tape in between, XLA can fuse the step with its backward step.
-                return undo_step(at, self._step(taping, carry, at).residuals, back), tape
-            end = at + jnp.minimum(length, stop - at)
-            tape = self._advance(taping, self._start(taping, carry, at, tape), end).tape
-            return self._unwind(undo_step, at, end, tape, back), tape
+                after = lambda: self._step(plain, carry, at).carry
+                back = undo(at, self._step(taping, carry, at).residuals, back)
+            else:
+                taped = self._start(taping, carry, at, tape)
+                taped = self._advance(taping, taped, end, self._block_counts)
+                after, tape = lambda: taped.carry, taped.tape
+                back = self._unwind(undo, at, end, tape, back)
+            if not self._revolve:
+                return back, tape, self._signature(after())
+            return back, tape, lax.cond(end == stop, lambda: self._signature(after()), lambda: ends)
 
-        if not self._revolve:
-            back, tape = undo_block(carry, jnp.int32(0), (back, room.tape))
-            return back, room._replace(tape=tape)
-        (back, tape), checkpoints = self._revolve.visit(
-            _divide(stop - start, length),
-            carry,
-            room.checkpoints,
-            advance,
-            undo_block,
-            (back, room.tape),
-        )
-        return back, _Room(checkpoints, tape)
+        state = back, room.tape, jnp.float32(np.nan)
+        if self._revolve:
+            blocks = _divide(stop - start, length)
+            state, stack = self._revolve.visit(
+                blocks, carry, room.checkpoints, advance, undo_block, state
+            )
+        else:
+            state, stack = undo_block(carry, jnp.int32(0), state), None
+        return state[0], _Room(stack, state[1]), state[2]
 
-    def _advance(self, step: Staged, state: _Forward, stop: Index, rare: bool = False) -> _Forward:
+    def _advance(
+        self, step: Staged, state: _Forward, stop: Index, counts: Counts, rare: bool = False
+    ) -> _Forward:
         """Run steps up to `stop`, or until a while loop ends, and tape them from row 0."""
         start = state.at
 
@@ -255,42 +320,27 @@ class Sweeps:
 
         if state.alive is not None:
             return while_loop(lambda state: _goes_on(state, stop), one, state)
-        return self._repeat(stop - start, lambda _, state: one(state), state, rare)
+        return self._pace(rare).repeat(stop - start, counts, lambda _, state: one(state), state)
 
     def _unwind(
-        self,
-        undo_step: Callable[..., Outputs],
-        start: Index,
-        stop: Index,
-        tape: Tree,
-        back: Outputs,
+        self, undo: Callable[..., Outputs], start: Index, stop: Index, tape: Tree, back: Outputs
     ) -> Outputs:
         def one(done: Index, back: Outputs) -> Outputs:
             at = stop - 1 - done
-            return undo_step(at, get_row(tape, at - start), back)
+            return undo(at, get_row(tape, at - start), back)
 
-        return self._repeat(stop - start, one, back)
+        return self._pace().repeat(stop - start, self._block_counts, one, back)
 
-    def _repeat(
-        self, count: Index, body: Callable[[Index, T], T], state: T, rare: bool = False
-    ) -> T:
-        """Run `body` `count` times. A `rare` loop is not worth the time to compile it in pairs."""
-        in_pairs = not rare and runs_in_pairs(self._loop)
+    def _pace(self, rare: bool = False) -> Pace:
+        """A `rare` loop is not worth the time to compile it in pairs."""
+        in_pairs = not rare and runs_in_pairs(self._loop, self._platform)
         unroll = min(2 if in_pairs else self._loop.unroll or _MOST_STEPS, self._plan.tape_length)
-        done = jnp.int32(0)
-        if unroll > 1:
+        return Pace(self._platform == "cpu", unroll, fenced=in_pairs)
 
-            def several(trip: Index, state: T) -> T:
-                for offset in range(unroll):
-                    if in_pairs and offset:
-                        # Fused into the second step's stencil, the first would be run many times.
-                        state = jax.tree.map(lax.optimization_barrier, state)
-                    state = body(trip * unroll + offset, state)
-                return state
-
-            state = fori_loop(done, count // unroll, several, state)
-            done = count // unroll * unroll
-        return fori_loop(done, count, body, state)
+    def _signature(self, carry: Tree) -> jax.Array:
+        if not self._writes_carries:
+            return jnp.float32(0)
+        return as_uniform(signature_of(keep(carry, self._parts.needed)))
 
     def _start(self, step: Staged, carry: Tree, at: Index | int = 0, tape: Tree = None) -> _Forward:
         types = step.out_types
@@ -309,7 +359,7 @@ class Sweeps:
         """Return a record for XLA to infer shardings from. Its values are never computed."""
         carry = keep(self._args.carry, self._parts.needed)
         taping = self._parts.rerun(with_residuals=True)
-        state = self._advance(taping, self._start(taping, carry), jnp.int32(1), rare=True)
+        state = self._advance(taping, self._start(taping, carry), jnp.int32(1), None, rare=True)
         return state.carry if self._writes_carries else state.tape
 
     def _step(self, step: Staged, carry: Tree, at: Index, alive: jax.Array | None = None) -> Taped:
@@ -326,7 +376,7 @@ class Sweeps:
         return (self._loop.length or 0) - 1 - at if self._loop.reverse else at
 
     def _alive(self, carry: Tree) -> jax.Array:
-        loop = self._loop.silent() if self._again else self._loop
+        loop = self._loop.muted() if self._again else self._loop
         return as_uniform(loop.goes_on(self._args.consts, fill(carry, self._args.carry)))
 
 
@@ -338,6 +388,11 @@ def _nan_unless(fine: jax.Array, value: jax.Array) -> jax.Array:
     if not jnp.issubdtype(value.dtype, jnp.inexact):
         return value
     return retype(jnp.where(fine, value, jnp.nan), jax.typeof(value))
+
+
+def _part_counts(totals: Any, part: int) -> Counts:
+    """Return the lengths that parts of these totals can have, if the totals are known."""
+    return totals and {count for total in totals for count in (min(part, total), total % part)}
 
 
 def _divide(total: Index, part: int) -> Index:

@@ -5,20 +5,23 @@ from typing import NamedTuple
 
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from .jaxprs import all_equations, inner_jaxprs
-from .trees import size_bytes
+from . import compat
+from .jaxprs import inner_jaxprs, op_of
+from .primitives import IDENTITIES
 
 # A guess at the trips of a loop that stops on a condition: typically a solver's.
 _WHILE_TRIPS = 20
 # Work is counted in simple elementwise operations on one element.
-_FREE = {"reshape", "squeeze", "broadcast_in_dim", "slice", "convert_element_type", "iota", "pvary"}
+_FREE = {
+    *("reshape", "squeeze", "broadcast_in_dim", "slice", "convert_element_type", "iota"),
+    *("optimization_barrier", *IDENTITIES),
+}
 _COSTLY = {
     **dict.fromkeys(["exp", "exp2", "expm1", "tanh", "logistic", "sqrt", "rsqrt", "erf"], 4),
     **dict.fromkeys(["sin", "cos", "sinh", "cosh", "log", "log1p", "gather", "transpose"], 8),
     **dict.fromkeys(["tan", "pow", "atan2", "erf_inv", "cumsum", "random_bits", "sort"], 30),
 }
 _SOLVERS = {"cholesky", "lu", "qr", "geqrf", "eigh", "eig", "svd", "triangular_solve"}
-_UNFUSED = {"dot_general", "conv_general_dilated", "fft", "sort", "scan", "while", *_SOLVERS}
 _MULTIPLY_ADDS_PER_OPERATION = 4
 
 
@@ -33,18 +36,24 @@ def count_work(jaxpr: Jaxpr) -> Work:
         name = eqn.primitive.name
         if name == "custom_linear_solve":
             inner = [count_work(eqn.params["jaxprs"].solve.jaxpr)]
-        elif work := getattr(eqn.params.get("op"), "work", None):
+        elif work := getattr(op_of(eqn), "work", None):
             inner = [work]
         else:
             inner = [count_work(jaxpr) for jaxpr in inner_jaxprs(eqn)]
-        if name == "cond":
+        if compat.kind_of(eqn) is compat.Kind.COND:
             inner = [max(inner)]
         if not inner or name.startswith(("scatter", "reduce")):
-            inner = [Work(_operations(eqn), name not in _FREE)]
-        trips = eqn.params["length"] if name == "scan" else _WHILE_TRIPS if name == "while" else 1
+            inner = [Work(operations_of(eqn), name not in _FREE)]
+        trips = trips_of(eqn)
         operations += trips * sum(work.operations for work in inner)
         equations += trips * sum(work.equations for work in inner)
     return Work(operations, equations)
+
+
+def trips_of(eqn: JaxprEqn) -> int:
+    if (loop := compat.as_loop(eqn)) is None:
+        return 1
+    return loop.length if isinstance(loop.length, int) else _WHILE_TRIPS
 
 
 def loop_work(step: Jaxpr, length: int | None) -> Work:
@@ -52,13 +61,7 @@ def loop_work(step: Jaxpr, length: int | None) -> Work:
     return Work(*(trips * amount for amount in count_work(step)))
 
 
-def widest_bytes(jaxpr: Jaxpr) -> int:
-    """Return the size of the largest result that XLA cannot fuse away."""
-    unfused = (eqn for eqn in all_equations(jaxpr) if eqn.primitive.name in _UNFUSED)
-    return max((size_bytes([var.aval for var in eqn.outvars]) for eqn in unfused), default=0)
-
-
-def _operations(eqn: JaxprEqn) -> float:
+def operations_of(eqn: JaxprEqn) -> float:
     name = eqn.primitive.name
     inputs: list[tuple[int, ...]] = [getattr(var.aval, "shape", ()) for var in eqn.invars]
     produced = sum(math.prod(getattr(var.aval, "shape", ())) for var in eqn.outvars)

@@ -8,15 +8,30 @@ the second.
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import JaxprEqn, Primitive
 
 from . import compat
 from .op import Batching, Op, lane_axes, new_primitive, over_lanes
 from .staged import Axis, stage
 from .traits import Traits
-from .trees import Mask, Tree, is_empty, keep, mask_of, nothing_of, or_zeros, tangent_types
+from .trees import (
+    Mask,
+    Tree,
+    is_empty,
+    keep,
+    mask_of,
+    nothing_of,
+    or_zeros,
+    size_bytes,
+    tangent_types,
+)
+
+_MOST_COPIED_BYTES = 256 * 2**20
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -24,7 +39,7 @@ class Derivative(Op):
     """From `(args, tangents)` to `(results, tangents)`.
 
     Attributes:
-        primal: From `args` to the results alone.
+        primal: From `args` to the results alone, by the forward rules of any custom derivatives.
         together: The JVP for forward mode.
         apart: The JVP for reverse mode, whose results do not depend on the tangents.
     """
@@ -103,6 +118,7 @@ def differentiate(
     args: Tree,
     tangents: Tree,
     moved: Mask,
+    primal: Callable[[Tree], Tree],
     together: Callable[[Tree, Tree], tuple[Tree, Tree]],
     record: Callable[[Tree], tuple[Tree, Tree]],
     transposed: Callable[[Tree, Tree, Tree], Tree],
@@ -111,6 +127,7 @@ def differentiate(
 
     Args:
         moved: The results that have tangents.
+        primal: From `args` to the results that `record` gives, without recording.
         together: From `(args, tangents)` to `(results, tangents)`.
         record: From `args` to the results and to a receipt for `transposed`.
         transposed: From `(args, receipt, cotangents)` to the cotangents of `args`.
@@ -124,12 +141,25 @@ def differentiate(
     )
 
     def apart(args: Tree, tangents: Tree) -> Tree:
+        args = jax.tree.map(own_copy, args)
         results, receipt = record(args)
         return results, linear((args, receipt), tangents)
 
     out_types = op.out_types, moved_types
-    derivative = Derivative(lambda args: op(*args), together, apart, out_types, op.traits)
+    derivative = Derivative(primal, together, apart, out_types, op.traits)
     return derivative(args, tangents)
+
+
+def own_copy(value: Any) -> Any:
+    """Return a copy to keep for the backward pass, as the caller may overwrite or donate its own.
+
+    Within one compiled program the copy costs nothing. A huge array that is JAX's is not copied:
+    it cannot be overwritten, and if it is donated, JAX says so.
+    """
+    if not isinstance(value, jax.Array):
+        return jnp.asarray(np.array(value)) if isinstance(value, np.ndarray) else value
+    is_huge = size_bytes(jax.typeof(value)) > _MOST_COPIED_BYTES
+    return value if is_huge or value.dtype == jax.dtypes.float0 else jax.lax.copy_p.bind(value)
 
 
 def _first_pass(known: list[bool], eqn: JaxprEqn) -> JaxprEqn | None:

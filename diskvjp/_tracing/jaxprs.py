@@ -1,46 +1,38 @@
-"""Walking and rewriting jaxprs, at any depth."""
+"""Walking and changing jaxprs, at any depth, without tracing them again."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from jax.extend.core import Jaxpr, JaxprEqn
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from . import compat
+from .compat import Kind
 
-CALLS = ("jit", "closed_call", "eval_jaxpr", "checkpoint", "remat2")
-"""The primitives that only call a jaxpr."""
 
-_CALLBACKS = ("io_callback", "debug_callback", "debug_print")
+def op_of(eqn: JaxprEqn) -> Any:
+    """Return the `Op` of one of diskvjp's own equations, or `None`."""
+    return eqn.params.get("op") if eqn.primitive.name.startswith("diskvjp") else None
 
 
 def inner_jaxprs(eqn: JaxprEqn) -> Iterator[Jaxpr]:
-    for value in eqn.params.values():
-        for item in value if isinstance(value, tuple) else (value,):
-            if (jaxpr := compat.open_jaxpr(item)) is not None:
-                yield jaxpr
+    """Yield the jaxprs that an equation holds. An `Op` speaks for its own, by its traits."""
+    return iter(()) if op_of(eqn) else compat.inner_jaxprs(eqn)
 
 
 def all_equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
-    for eqn in jaxpr.eqns:
-        yield eqn
-        for inner in inner_jaxprs(eqn):
-            yield from all_equations(inner)
+    """Yield the equations at any depth; those of a jaxpr that is called many times, once."""
+    seen, waiting = {id(jaxpr)}, [jaxpr]
+    while waiting:
+        for eqn in waiting.pop().eqns:
+            yield eqn
+            for inner in inner_jaxprs(eqn):
+                if id(inner) not in seen:
+                    seen.add(id(inner))
+                    waiting.append(inner)
 
 
-def map_inner_jaxprs(eqn: JaxprEqn, change: Callable[[Jaxpr], Jaxpr]) -> JaxprEqn:
-    """Return `eqn` with its jaxprs changed, or itself if none was. Their types must stay."""
-
-    def visit(value: Any) -> Any:
-        if type(value) is tuple:
-            items = tuple(map(visit, value))
-            return value if all(a is b for a, b in zip(items, value)) else items
-        if (jaxpr := compat.open_jaxpr(value)) is None or (changed := change(jaxpr)) is jaxpr:
-            return value
-        return compat.rewrap(value, changed)
-
-    params = {name: visit(value) for name, value in eqn.params.items()}
-    unchanged = all(params[name] is value for name, value in eqn.params.items())
-    return eqn if unchanged else eqn.replace(params=params)
+def variables(atoms: Any) -> list[Var]:
+    return [atom for atom in atoms if not isinstance(atom, Literal)]
 
 
 def map_equations(jaxpr: Jaxpr, change: Callable[[JaxprEqn], JaxprEqn]) -> Jaxpr:
@@ -53,27 +45,33 @@ def forwarded_inputs(jaxpr: Jaxpr) -> list[int | None]:
     """Return, for each output that is just an input, that input's position."""
     origins: dict[int, int | None] = {id(var): at for at, var in enumerate(jaxpr.invars)}
     for eqn in jaxpr.eqns:
-        if eqn.primitive.name in CALLS:
-            (inner,) = inner_jaxprs(eqn)
-            for var, at in zip(eqn.outvars, forwarded_inputs(inner), strict=True):
+        if compat.kind_of(eqn) in (Kind.CALL, Kind.CHECKPOINT) and (body := compat.body_of(eqn)):
+            for var, at in zip(eqn.outvars, forwarded_inputs(body.jaxpr), strict=True):
                 origins[id(var)] = None if at is None else origins.get(id(eqn.invars[at]))
     return [origins.get(id(var)) for var in jaxpr.outvars]
 
 
-def muted(jaxpr: Jaxpr) -> Jaxpr:
-    """Mark callbacks as pure, so that dead-code elimination drops those with no used result."""
+def outside_effects(eqn: JaxprEqn) -> set[Any]:
+    """Return the effects by which it touches the world: all but those of axis names and refs."""
+    is_local = compat.is_named_axis, compat.is_ref_access, compat.is_internal_ref
+    return {effect for effect in eqn.effects if not any(test(effect) for test in is_local)}
 
-    def mute(eqn: JaxprEqn) -> JaxprEqn:
-        if eqn.primitive.name in _CALLBACKS:
-            return eqn.replace(effects=frozenset())
-        if eqn.effects and (mute_op := getattr(eqn.params.get("op"), "muted", None)):
-            op = mute_op()
-            return eqn.replace(params={**eqn.params, "op": op}, effects=op.traits.effects)
-        if (changed := map_inner_jaxprs(eqn, muted)) is eqn:
+
+def without_effects(jaxpr: Jaxpr) -> Jaxpr:
+    """Mark callbacks and their like as pure, so that they are dead code if no result is used."""
+
+    def mark(eqn: JaxprEqn) -> JaxprEqn:
+        if not (effects := outside_effects(eqn)):
             return eqn
+        if op := op_of(eqn):
+            op = op.muted()
+            return eqn.replace(params={**eqn.params, "op": op}, effects=op.traits.effects)
+        changed = compat.map_inner_jaxprs(eqn, without_effects)
         left = {effect for inner in inner_jaxprs(changed) for effect in inner.effects}
-        return changed.replace(effects=frozenset(eqn.effects) & left)
+        if changed is eqn and effects <= left:
+            return eqn
+        return changed.replace(effects=frozenset(eqn.effects) - (effects - left))
 
-    if not jaxpr.effects or (changed := map_equations(jaxpr, mute)) is jaxpr:
+    if not jaxpr.effects or (changed := map_equations(jaxpr, mark)) is jaxpr:
         return jaxpr
     return changed.replace(effects=frozenset().union(*(eqn.effects for eqn in changed.eqns)))

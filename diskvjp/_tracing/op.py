@@ -5,6 +5,7 @@ parameters. So an operation is traced down to `lax` only when it is compiled, wh
 transformation around it is known.
 """
 
+import contextvars
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -18,6 +19,13 @@ from . import compat
 from .staged import Axis, memoized, stage
 from .traits import Traits
 from .trees import Mask, Tree, aligned, fill, is_empty, keep, mask_from, mask_of, or_zeros, types_of
+
+_platform: contextvars.ContextVar[str | None] = contextvars.ContextVar("platform", default=None)
+
+
+def target_platform() -> str:
+    """Return the platform that an operation is being lowered for, or else JAX's default."""
+    return _platform.get() or jax.default_backend()
 
 
 class Batching(NamedTuple):
@@ -51,6 +59,11 @@ class Op:
     def primitive(self) -> Primitive:
         return op_p
 
+    @property
+    def innermost(self) -> "Op":
+        """The operation within any number of `vmap`s."""
+        return self
+
     def run(self, *args: Any) -> Tree:
         """Compute the results with JAX's own operations."""
         raise NotImplementedError
@@ -75,6 +88,10 @@ class Op:
         """Return an operation that may leave the `unused` results undefined."""
         return self
 
+    def working_bytes(self) -> int:
+        """Return the memory that it needs beside its arguments and results, if that is planned."""
+        return 0
+
     def muted(self) -> "Op":
         """Return it without the callbacks that have no result, where it can."""
         return self
@@ -85,7 +102,7 @@ class Op:
 
     @functools.cached_property
     def _jitted(self) -> Callable[..., Tree]:
-        return jax.jit(lambda *args: _run_in_context(self, *args))
+        return jax.jit(lambda *args: self(*args))
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -107,6 +124,13 @@ class Vmapped(Op):
             out_types=self.axis.add_to(self.op.out_types, lane_axes(self.outputs)),
             traits=self.op.traits.outside(self.axis.name),
         )
+
+    @property
+    def innermost(self) -> Op:
+        return self.op.innermost
+
+    def working_bytes(self) -> int:
+        return self.fused.working_bytes() if self.fused else 0
 
     def run(self, *args: Tree) -> Tree:
         if self.fused:
@@ -137,7 +161,8 @@ class Vmapped(Op):
     def without(self, unused: Mask) -> Op:
         op = self.op.without(unused)
         # If less is asked of it, it may have become something that `vmap` can batch.
-        fused = self.fused.without(unused) if self.fused and type(op) is type(self.op) else None
+        is_alike = type(op.innermost) is type(self.innermost)
+        fused = self.fused.without(unused) if self.fused and is_alike else None
         return self if op is self.op else dataclasses.replace(self, op=op, fused=fused)
 
     @memoized
@@ -165,7 +190,7 @@ def new_primitive(name: str) -> Primitive:
     primitive.def_effectful_abstract_eval(
         lambda *_, op, structure: (jax.tree.leaves(op.out_types), op.traits.effects)
     )
-    mlir.register_lowering(primitive, mlir.lower_fun(_lower), cacheable=False)
+    mlir.register_lowering(primitive, _lower, cacheable=False)
     ad.primitive_jvps[primitive] = _jvp
     ad.primitive_transposes[primitive] = _transpose
     batching.fancy_primitive_batchers[primitive] = _batch
@@ -174,18 +199,20 @@ def new_primitive(name: str) -> Primitive:
     return primitive
 
 
-def _run_in_context(op: Op, *args: Tree) -> Tree:
-    with jax.enable_x64(op.traits.x64):
-        return op.run(*args)
-
-
 def _impl(*leaves: Any, op: Op, structure: Any) -> list[Any]:
     return jax.tree.leaves(op.run_eagerly(*structure.unflatten(leaves)))
 
 
-def _lower(*leaves: Any, op: Op, structure: Any) -> list[Any]:
-    with jax.disable_jit(False):
-        return jax.tree.leaves(_run_in_context(op, *structure.unflatten(leaves)))
+def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, op: Op, structure: Any) -> Any:
+    def run(*leaves: Any) -> list[Any]:
+        with jax.disable_jit(False), jax.enable_x64(op.traits.x64):
+            return jax.tree.leaves(op.run(*structure.unflatten(leaves)))
+
+    token = _platform.set(compat.lowering_platform(ctx))
+    try:
+        return mlir.lower_fun(run)(ctx, *operands)
+    finally:
+        _platform.reset(token)
 
 
 def _with_holes(structure: Any, leaves: Sequence[Any]) -> Tree:
@@ -241,12 +268,13 @@ def _split(known: list[bool], *, op: Op, structure: Any) -> Callable[..., list[A
     return lambda *leaves: jax.tree.leaves(function(*structure.unflatten(leaves)))
 
 
-def _drop_unused(used: list[bool], eqn: JaxprEqn) -> JaxprEqn | None:
+def _drop_unused(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
     if not any(used) and all(map(compat.is_named_axis, eqn.effects)):
-        return None
+        return [False] * len(eqn.invars), None
     op = eqn.params["op"]
     lean = op.without(mask_from(op.out_types, [not flag for flag in used]))
-    return eqn if lean is op else eqn.replace(params={**eqn.params, "op": lean})
+    lean_eqn = eqn if lean is op else eqn.replace(params={**eqn.params, "op": lean})
+    return [True] * len(eqn.invars), lean_eqn
 
 
 op_p = new_primitive("diskvjp")

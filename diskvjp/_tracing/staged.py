@@ -9,8 +9,19 @@ import jax
 from jax.extend.core import Jaxpr, Primitive, unmapped_aval
 from jax.interpreters import ad, batching
 
-from . import compat, jaxprs
-from .trees import Mask, Tree, aligned, drop, fill, keep, mask_from, mask_of, tangent_types
+from . import dead_code, jaxprs
+from .trees import (
+    Mask,
+    Tree,
+    aligned,
+    drop,
+    fill,
+    keep,
+    mask_from,
+    mask_of,
+    nothing_of,
+    tangent_types,
+)
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -77,22 +88,28 @@ class Staged:
     def only(self, wanted: Mask) -> "Staged":
         """Return the part that computes the `wanted` outputs. Its `in_types` show what it needs."""
         used = [flag is not None for flag in aligned(wanted, self.out_types)]
-        jaxpr, needed = compat.eliminate_dead_code(self.jaxpr, used)
+        jaxpr, needed = dead_code.eliminate(self.jaxpr, used)
         in_types = keep(self.in_types, mask_from(self.in_types, needed))
         return Staged(jaxpr, self.consts, in_types, keep(self.out_types, wanted))
 
     @memoized
     def muted(self) -> "Staged":
-        """Return it such that `only` drops prints, progress bars and their like."""
-        jaxpr = jaxprs.muted(self.jaxpr)
-        return self if jaxpr is self.jaxpr else dataclasses.replace(self, jaxpr=jaxpr)
-
-    @memoized
-    def silent(self) -> "Staged":
-        """Return it without prints, progress bars and their like."""
-        if self.muted() is self:
+        """Return it without prints, progress bars and other effects whose results are unused."""
+        jaxpr = jaxprs.without_effects(self.jaxpr)
+        if jaxpr is self.jaxpr:
             return self
-        return stage(self.muted().only(mask_of(self.out_types)), *self.in_types)
+        return dataclasses.replace(self, jaxpr=jaxpr).without_dead_code()
+
+    def without_dead_code(self) -> "Staged":
+        used = [True] * len(self.jaxpr.outvars)
+        jaxpr, _ = dead_code.eliminate(self.jaxpr, used, keep_inputs=True)
+        return dataclasses.replace(self, jaxpr=jaxpr)
+
+    def reaches(self, moving: Mask, wanted: Mask) -> Mask:
+        """Return those of the `moving` arguments on which the `wanted` outputs' tangents depend."""
+        pushed = self.muted().jvp(moving).muted()
+        outputs, moved = pushed.out_types
+        return mask_of(pushed.only((nothing_of(outputs), mask_of(keep(moved, wanted)))).in_types[1])
 
     @memoized
     def jvp(self, moving: Mask) -> "Staged":

@@ -73,6 +73,18 @@ def types_of(tree: Tree) -> Tree:
     return jax.tree.map(jax.typeof, tree)
 
 
+def shapes_of(types: Tree) -> Tree:
+    """Return types as what `jit` can be lowered for."""
+
+    def shape(aval: Any) -> jax.ShapeDtypeStruct:
+        sharding = aval.sharding if any(aval.sharding.spec) else None
+        return jax.ShapeDtypeStruct(
+            aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type
+        )
+
+    return jax.tree.map(shape, types)
+
+
 def tangent_types(types: Tree) -> Tree:
     return jax.tree.map(lambda aval: aval.to_tangent_aval(), types)
 

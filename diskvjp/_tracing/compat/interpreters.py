@@ -1,50 +1,18 @@
-"""All that depends on JAX's version, or on a corner of its API that is likely to move."""
+"""The hooks into JAX's interpreters and its lowering, whose signatures move between versions."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import jax
 from jax.extend import linear_util
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, Var, set_current_trace
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive, Var, set_current_trace
 from jax.interpreters import mlir
 from jax.interpreters import partial_eval as pe
 
 
-def scan_arity(eqn: JaxprEqn) -> tuple[int, int]:
-    """Return how many constants and carry leaves a `scan` equation has."""
-    if "num_consts" in eqn.params:  # JAX 0.10
-        return eqn.params["num_consts"], eqn.params["num_carry"]
-    consts, carry, _ = eqn.params["ft_in"].unpack()
-    return len(consts), len(carry)
-
-
 def barriers_stop_fusion() -> bool:
-    """Return whether XLA is known to fuse nothing across an `optimization_barrier`."""
-    return jax.default_backend() == "cpu" and jax.__version_info__ >= (0, 12, 1)
-
-
-def open_jaxpr(value: Any) -> Jaxpr | None:
-    """Return the jaxpr that `value` is or wraps. Newer JAX has one class for both."""
-    if isinstance(value, ClosedJaxpr):
-        return value.jaxpr
-    return value if isinstance(value, Jaxpr) else None
-
-
-def rewrap(original: Any, jaxpr: Jaxpr) -> Any:
-    """Undo `open_jaxpr` for a changed jaxpr."""
-    return jaxpr if isinstance(original, Jaxpr) else ClosedJaxpr(jaxpr, original.consts)
-
-
-def is_named_axis(effect: Any) -> bool:
-    return type(effect).__name__ == "NamedAxisEffect"
-
-
-def is_internal_ref(effect: Any) -> bool:
-    return type(effect).__name__ == "InternalMutableArrayEffect"
-
-
-def is_ref(aval: Any) -> bool:
-    return isinstance(aval, jax.ref.AbstractRef)
+    """Return whether XLA is known to fuse nothing across an `optimization_barrier` on a CPU."""
+    return jax.__version_info__ >= (0, 12, 1)
 
 
 def physical_element(dtype: Any) -> Any:
@@ -52,19 +20,20 @@ def physical_element(dtype: Any) -> Any:
     return dtype._rules.physical_element_aval(dtype)
 
 
-def eliminate_dead_code(jaxpr: Jaxpr, used: Sequence[bool]) -> tuple[Jaxpr, list[bool]]:
+def eliminate_dead_code(
+    jaxpr: Jaxpr, used: Sequence[bool], keep_inputs: bool = False
+) -> tuple[Jaxpr, list[bool]]:
     """Return a jaxpr with only the `used` outputs, and which inputs it still has."""
-    return pe.dce_jaxpr(jaxpr, list(used), instantiate=False)
+    return pe.dce_jaxpr(jaxpr, list(used), instantiate=keep_inputs)
 
 
 def register_dead_code_rule(
-    primitive: Primitive, rule: Callable[[list[bool], JaxprEqn], JaxprEqn | None]
+    primitive: Primitive,
+    rule: Callable[[list[bool], JaxprEqn], tuple[list[bool], JaxprEqn | None]],
 ) -> None:
-    def adapted(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
-        eqn = rule(used, rest[-1])  # Newer JAX passes one more argument in between.
-        return [eqn is not None] * len(rest[-1].invars), eqn
-
-    pe.dce_rules[primitive] = adapted
+    """`rule(used, eqn)` returns which arguments are used, and what is left of the equation."""
+    # Newer JAX passes one more argument in between.
+    pe.dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])
 
 
 def evaluate_known(
@@ -131,6 +100,12 @@ def register_checkpoint_rule(
         return early, eqn, unknown_outputs, [True] * len(eqn.outvars), saved
 
     pe.partial_eval_jaxpr_custom_rules[primitive] = adapted
+
+
+def lowering_platform(ctx: mlir.LoweringRuleContext) -> str:
+    """Return `"cpu"` if that is all that is being lowered for, or else the other platform."""
+    platforms = ctx.platforms or ctx.module_context.platforms
+    return next((platform for platform in platforms if platform != "cpu"), "cpu")
 
 
 def spans_devices(ctx: mlir.LoweringRuleContext) -> bool:

@@ -1,0 +1,5 @@
+from .._tracing.staged import Staged
+
+
+def without_repeated_work(step: Staged, platform: str) -> Staged:
+    return step

@@ -1,0 +1,37 @@
+"""The backward step as it is compiled: from the stored values, and in a form that XLA runs well."""
+
+from typing import NamedTuple
+
+from .._tracing.interpreter import flattened
+from .._tracing.staged import Staged, memoized, stage
+from .._tracing.trees import Tree, fill
+from .adjoint import Adjoint
+from .fusion import without_repeated_work
+from .loop import Inputs, Outputs
+from .steps import take_apart
+from .updates import updating_in_place
+
+
+class Saved(NamedTuple):
+    """All that a backward step reads, apart from cotangents."""
+
+    shared: Tree
+    constant_residuals: Tree
+    xs: Tree
+    stored: Tree
+
+
+@memoized
+def undo_step(adjoint: Adjoint, platform: str) -> Staged:
+    """Return the backward step, with a `Saved` as its `consts`."""
+    parts = take_apart(adjoint.forward)
+
+    def undo(args: Inputs) -> Outputs:
+        saved = args.consts
+        rebuilt = parts.rebuild(saved.shared, saved.xs, saved.stored)
+        return adjoint.backward(args._replace(consts=fill(saved.constant_residuals, rebuilt)))
+
+    saved_types = Saved(*parts.hoist.out_types, adjoint.forward.types.xs, parts.stored_types)
+    step = stage(undo, adjoint.backward.in_types[0]._replace(consts=saved_types))
+    step = updating_in_place(flattened(step)).without_dead_code()
+    return without_repeated_work(step, platform)

@@ -1,0 +1,17 @@
+"""The passes by which `offload` turns a whole program into one whose gradient is flat in memory.
+
+Each takes a traced function and returns an equal one. A pass acts only on equations that it knows,
+and leaves the rest exactly as JAX would run them.
+
+| pass | what it does |
+|---|---|
+| `equinox` | opens Equinox's checkpointed loop, so that its `while` can be taken |
+| `lanes` | gives a vmapped while loop one condition for all lanes |
+| `fusing` | joins two scans whose trajectories meet |
+| `producers` | makes a scan's `xs` inside it |
+| `consumers` | moves what follows a scan into it, and reduces over time as it goes |
+| `second_run` | runs a scan again for what needs both its frames and a result of all of them |
+| `choice` | takes the loops that matter, and shares the budget among them |
+
+`restructure` puts all but the last in order. `growth` then says what still grows.
+"""

@@ -1,0 +1,282 @@
+"""What a loop keeps in its carry, in the place of a trajectory that is used only as a whole."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn, Var
+
+from .._tracing import compat
+from .._tracing.interpreter import Values
+from .._tracing.jaxprs import variables
+from .._tracing.primitives import REDUCTIONS
+from .._tracing.trees import Tree, size_bytes, zeros
+from .axes import replaced, shape_of
+from .spans import MixesError, Span
+from .trajectory import Piece, Trajectory
+
+# Up to here, a plain running sum is about as accurate as XLA's own.
+_FEW_TERMS = 64
+
+
+@dataclasses.dataclass(eq=False)
+class Accumulator:
+    """Takes in the frames of `pieces`, in any order, and gives the value of `var`."""
+
+    var: Var
+    pieces: Sequence[Piece]
+
+    @property
+    def size_bytes(self) -> int:
+        return size_bytes(self.var.aval)
+
+    @property
+    def needs(self) -> list[Var]:
+        """The variables that `start` reads."""
+        return []
+
+    def start(self, values: Values) -> Tree:
+        raise NotImplementedError
+
+    def measure(self, *frames: jax.Array) -> Tree:
+        """Return what one frame contributes. This may be skipped for a frame that does not count."""
+        return frames[0]
+
+    def add(self, state: Tree, part: Tree, row: Any, counts: Any) -> Tree:
+        """Take in the part of the frame that begins at `row`, unless `counts` is false."""
+        raise NotImplementedError
+
+    def finish(self, state: Tree) -> jax.Array:
+        return state
+
+
+class Rows(Accumulator):
+    """The array itself. Adding to -0.0 keeps every value, and has the cheapest transpose."""
+
+    def start(self, values: Values) -> Tree:
+        return -zeros(self.var.aval) if _is_float(self.var.aval) else zeros(self.var.aval)
+
+    def add(self, state: Tree, part: Tree, row: Any, counts: Any) -> Tree:
+        axis = self.pieces[0].span.axis
+        window = tuple(range(state.ndim))
+        numbers = lax.ScatterDimensionNumbers(window, (), (axis,))
+        row = jnp.where(counts, row, -1).astype(np.int32)[None]
+        return lax.scatter_add(state, row, part, numbers, unique_indices=True, mode="drop")
+
+
+@dataclasses.dataclass(eq=False)
+class _OfEquation(Accumulator):
+    eqn: JaxprEqn
+
+    def measure(self, *frames: jax.Array) -> Tree:
+        return compat.bind(self.eqn, frames)[0]
+
+
+class Sum(_OfEquation):
+    """A sum or a product of matrices, with Kahan's correction if it has many terms."""
+
+    def start(self, values: Values) -> Tree:
+        total = zeros(self.var.aval)
+        if not _is_float(total):
+            return total, None
+        total = total.astype(jnp.promote_types(total.dtype, np.float32))
+        return total, total if sum(piece.span.count for piece in self.pieces) > _FEW_TERMS else None
+
+    def add(self, state: Tree, part: Tree, row: Any, counts: Any) -> Tree:
+        total, excess = state
+        part = _unless(counts, part, 0).astype(total.dtype)
+        if excess is None:
+            return total + part, None
+        part = part - excess
+        excess = lax.stop_gradient((total + part) - total - part)
+        return total + part, jnp.where(jnp.isfinite(excess), excess, 0)
+
+    def finish(self, state: Tree) -> jax.Array:
+        return state[0].astype(self.var.aval.dtype)  # type: ignore[attr-defined]
+
+
+class Fold(_OfEquation):
+    """A product, `any`, `all`, or an extreme of integers."""
+
+    def start(self, values: Values) -> Tree:
+        return zeros(self.var.aval) + self._neutral()
+
+    def add(self, state: Tree, part: Tree, row: Any, counts: Any) -> Tree:
+        return _FOLDS[self.eqn.primitive.name](state, _unless(counts, part, self._neutral()))
+
+    def _neutral(self) -> jax.Array:
+        nothing = jnp.zeros(0, self.var.aval.dtype)  # type: ignore[attr-defined]
+        return getattr(lax, self.eqn.primitive.name)(nothing, [0])
+
+
+class Extreme(Fold):
+    """A maximum or a minimum. JAX shares its derivative among ties, so this counts them."""
+
+    def start(self, values: Values) -> Tree:
+        best = super().start(values)
+        return best, jnp.zeros_like(best, np.float32)
+
+    def measure(self, *frames: jax.Array) -> Tree:
+        axes, best = self.eqn.params["axes"], super().measure(*frames)
+        return best, jnp.sum(frames[0] == jnp.expand_dims(best, axes), axes, np.float32)
+
+    def add(self, state: Tree, part: Tree, row: Any, counts: Any) -> Tree:
+        (old, old_ties), (new, new_ties) = state, part
+        new, new_ties = _unless(counts, new, self._neutral()), _unless(counts, new_ties, 0)
+        best = lax.stop_gradient(_FOLDS[self.eqn.primitive.name](old, new))
+        old_ties, new_ties = (
+            jnp.where(old == best, old_ties, 0),
+            jnp.where(new == best, new_ties, 0),
+        )
+        ties = old_ties + new_ties
+        share = (new_ties / jnp.maximum(ties, 1)).astype(best.dtype)
+        return _moving_with(best, old, new, share), ties
+
+    def finish(self, state: Tree) -> jax.Array:
+        return state[0]
+
+
+@jax.custom_jvp
+def _moving_with(value: jax.Array, old: jax.Array, new: jax.Array, share: jax.Array) -> jax.Array:
+    return value
+
+
+@_moving_with.defjvp
+def _moving_with_jvp(args: Any, tangents: Any) -> Any:
+    return _moving_with(*args), (1 - args[3]) * tangents[1] + args[3] * tangents[2]
+
+
+class Picks(_OfEquation):
+    """A gather or a dynamic slice in time. It keeps the rows that are read, and reads those.
+
+    Its state is those rows, and a table from each row of the whole to its place among them.
+    """
+
+    @property
+    def size_bytes(self) -> int:
+        operand = self.eqn.invars[0]
+        return size_bytes(operand.aval) // self._length * self._count
+
+    @property
+    def needs(self) -> list[Var]:
+        return variables(self.eqn.invars[1:])
+
+    def start(self, values: Values) -> Tree:
+        self._indices = [values.read(var) for var in self.eqn.invars[1:]]
+        rows = self._wanted_rows().ravel()
+        places = jnp.full(self._length, self._count, np.int32)
+        self._places = places.at[rows].min(jnp.arange(self._count, dtype=np.int32))
+        aval: Any = self.eqn.invars[0].aval
+        kept = zeros(aval.update(shape=replaced(aval.shape, self._axis, self._count)))
+        return -kept if _is_float(aval) else kept
+
+    def measure(self, *frames: jax.Array) -> Tree:
+        return frames[0]
+
+    def add(self, state: Tree, part: Tree, row: Any, counts: Any) -> Tree:
+        places = lax.dynamic_slice_in_dim(self._places, row, part.shape[self._axis])
+        at = *[slice(None)] * self._axis, jnp.where(counts, places, self._count)
+        return state.at[at].add(part, mode="drop")
+
+    def finish(self, state: Tree) -> jax.Array:
+        if self.eqn.primitive.name == "dynamic_slice":
+            starts = replaced(self._indices, self._axis, jnp.zeros_like(self._indices[self._axis]))
+            return compat.bind(self.eqn, [state, *starts])[0]
+        indices = jnp.asarray(self._indices[0]).astype(np.int32)
+        rows, places = indices[..., self._column], self._places[self._wanted_rows()]
+        if self.eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
+            places = jnp.where(rows == self._wanted_rows(), places, -1)
+        indices = indices.at[..., self._column].set(places)
+        return compat.bind(self.eqn, [state, indices], indices_are_sorted=False)[0]
+
+    @property
+    def _axis(self) -> int:
+        return self.pieces[0].span.axis
+
+    @property
+    def _length(self) -> int:
+        return shape_of(self.eqn.invars[0])[self._axis]
+
+    @property
+    def _column(self) -> int:
+        return self.eqn.params["dimension_numbers"].start_index_map.index(self._axis)
+
+    @property
+    def _count(self) -> int:
+        if self.eqn.primitive.name == "dynamic_slice":
+            return self.eqn.params["slice_sizes"][self._axis]
+        return math.prod(shape_of(self.eqn.invars[1])[:-1])
+
+    def _wanted_rows(self) -> jax.Array:
+        if self.eqn.primitive.name == "dynamic_slice":
+            rows = jnp.arange(self._length, dtype=np.int32)
+            start = [self._indices[self._axis]]
+            return lax.dynamic_slice(rows, start, [self._count], allow_negative_indices=False)
+        rows = jnp.asarray(self._indices[0])[..., self._column].astype(np.int32)
+        return jnp.clip(rows, 0, self._length - 1)
+
+
+def accumulator_for(eqn: JaxprEqn, trajectory: Trajectory) -> Accumulator | None:
+    """Return what stands for an equation that does away with the time axis, if anything can."""
+    name, params, (first, *_) = eqn.primitive.name, eqn.params, eqn.invars
+    tilings = [trajectory.tilings.get(var) if isinstance(var, Var) else None for var in eqn.invars]
+    if name == "dot_general":
+        return _contraction(eqn, tilings, trajectory)
+    if tilings[0] is None or any(tilings[1:]) or eqn.effects:
+        return None
+    axis, var, pieces = tilings[0].axis, eqn.outvars[0], trajectory.pieces[first]  # type: ignore[index]
+    if name in REDUCTIONS and axis in params["axes"]:
+        is_extreme = name in ("reduce_max", "reduce_min") and _is_float(var.aval)
+        return (Sum if name == "reduce_sum" else Extreme if is_extreme else Fold)(var, pieces, eqn)
+    is_pick = name == "dynamic_slice" or (
+        name == "gather"
+        and axis in params["dimension_numbers"].start_index_map
+        and params["slice_sizes"][axis] == 1
+    )
+    if (
+        is_pick
+        and math.prod(shape_of(var))
+        and not trajectory.late.intersection(variables(eqn.invars[1:]))
+    ):
+        return Picks(var, pieces, eqn)
+    return None
+
+
+def _contraction(eqn: JaxprEqn, tilings: Any, trajectory: Trajectory) -> Accumulator | None:
+    side = 0 if tilings[0] else 1
+    summed, tiling = eqn.params["dimension_numbers"][0], tilings[side]
+    if tiling is None or tiling.axis not in summed[side]:
+        return None
+    axes = [each[list(summed[side]).index(tiling.axis)] for each in summed]
+
+    def find(span: Span) -> Any:
+        spans = [span._replace(axis=axis) for axis in axes]
+        return tuple(map(trajectory.framer.frames, eqn.invars, spans))
+
+    try:
+        pieces = trajectory.tile(shape_of(eqn.invars[side])[tiling.axis], tiling, find)
+    except MixesError:
+        return None
+    return Sum(eqn.outvars[0], pieces, eqn)
+
+
+def _unless(counts: Any, value: jax.Array, neutral: Any) -> jax.Array:
+    return value if counts is True else jnp.where(counts, value, jnp.asarray(neutral, value.dtype))
+
+
+def _is_float(typed: Any) -> bool:
+    return bool(jnp.issubdtype(typed.dtype, jnp.inexact))
+
+
+_FOLDS: dict[str, Any] = {
+    "reduce_prod": jnp.multiply,
+    "reduce_max": jnp.maximum,
+    "reduce_min": jnp.minimum,
+    "reduce_and": jnp.bitwise_and,
+    "reduce_or": jnp.bitwise_or,
+}

@@ -1,0 +1,145 @@
+"""Takes the loops that matter, and shares the budget among them.
+
+Replacing a loop that is never differentiated changes nothing, so the choice need not know what will
+be. It goes by weight.
+
+Loops that follow each other use the same memory in turn, so each may have all that the rest of the
+program leaves. A loop within a taken one gets half of that one's share, and the planner of the
+outer loop counts what the inner one uses.
+"""
+
+import dataclasses
+import weakref
+from typing import NamedTuple
+
+from jax.extend.core import Jaxpr, JaxprEqn
+
+from .._loops.convert import disk_equation
+from .._loops.options import Options
+from .._planner import DEFAULT_MEMORY_BYTES
+from .._sizes import format_size
+from .._tracing import compat
+from .._tracing.compat import Kind
+from .._tracing.jaxprs import inner_jaxprs, map_equations
+from .weights import (
+    CONTAINERS,
+    carry_bytes,
+    inexact_bytes,
+    is_candidate,
+    obstacle_to,
+    scans_in,
+    total_weight,
+    weight_of,
+)
+
+# A loop matters if it has this share of the heaviest loop's weight, or of the memory budget.
+_SHARE_OF_HEAVIEST = 0.1
+_SHARE_OF_BUDGET = 0.25
+_LEAST_SHARE = 0.5
+
+# By a loop's body, which stays the same object when the program is traced again.
+_reasons_to_leave: weakref.WeakKeyDictionary[Jaxpr, str] = weakref.WeakKeyDictionary()
+
+
+class Decision(NamedTuple):
+    """What became of a loop. It `is_missed` if it matters and could not be taken."""
+
+    eqn: JaxprEqn
+    taken: bool
+    reason: str
+    weight: float
+    is_missed: bool = False
+
+
+def take_loops(jaxpr: Jaxpr, options: Options) -> tuple[Jaxpr, list[Decision]]:
+    heaviest = max(map(weight_of, scans_in(jaxpr)), default=0)
+    chooser = _Chooser(options.memory_bytes or DEFAULT_MEMORY_BYTES, heaviest, [])
+    rewritten = chooser.rewrite(jaxpr, _Place(options))
+    if options.memory_bytes:
+        share = max(_LEAST_SHARE, 1 - total_weight(rewritten) / options.memory_bytes)
+        chooser.decisions.clear()
+        rewritten = chooser.rewrite(jaxpr, _Place(dataclasses.replace(options, memory_share=share)))
+    for decision in chooser.decisions:
+        if not decision.taken:
+            _reasons_to_leave.update(dict.fromkeys(inner_jaxprs(decision.eqn), decision.reason))
+    return rewritten, chooser.decisions
+
+
+def reason_left(eqn: JaxprEqn) -> str | None:
+    """Return why `offload` left a loop, if it has seen it."""
+    return next(filter(None, map(_reasons_to_leave.get, inner_jaxprs(eqn))), None)
+
+
+class _Place(NamedTuple):
+    """Where a jaxpr is: its residuals are kept `repeats` times over, and `cover` may hide it."""
+
+    options: Options
+    repeats: float = 1
+    within_taken: bool = False
+    cover: str | None = None
+
+
+@dataclasses.dataclass
+class _Chooser:
+    budget_bytes: int
+    heaviest: float
+    decisions: list[Decision]
+
+    def rewrite(self, jaxpr: Jaxpr, place: _Place) -> Jaxpr:
+        return map_equations(jaxpr, lambda eqn: self._equation(eqn, place))
+
+    def _equation(self, eqn: JaxprEqn, place: _Place) -> JaxprEqn:
+        kind = compat.kind_of(eqn)
+        if compat.looks_like_loop(eqn) and inexact_bytes(eqn.outvars):
+            return self._loop(eqn, place)
+        if kind in CONTAINERS:
+            return compat.map_inner_jaxprs(eqn, lambda inner: self.rewrite(inner, place))
+        name = eqn.primitive.name if kind is Kind.OTHER else kind.value
+        for inner in inner_jaxprs(eqn):
+            self.rewrite(inner, place._replace(cover=place.cover or name))
+        return eqn
+
+    def _loop(self, eqn: JaxprEqn, place: _Place) -> JaxprEqn:
+        decision = self._decide(eqn, place)
+        self.decisions.append(decision)
+        options = place.options
+        if decision.taken:
+            inner_options = dataclasses.replace(options, memory_share=options.memory_share / 2)
+            inside = _Place(inner_options, 1, True)
+        elif place.cover or compat.as_loop(eqn) is None:
+            return eqn
+        else:
+            inside = place._replace(repeats=place.repeats * (compat.length_of(eqn) or 1))
+        eqn = compat.map_inner_jaxprs(eqn, lambda inner: self.rewrite(inner, inside))
+        if not decision.taken:
+            return eqn
+        return disk_equation(eqn, dataclasses.replace(options, reason=decision.reason))
+
+    def _decide(self, eqn: JaxprEqn, place: _Place) -> Decision:
+        length, weight = compat.length_of(eqn), place.repeats * weight_of(eqn)
+        too_much = _SHARE_OF_BUDGET * self.budget_bytes
+        is_minor = place.within_taken or weight < _SHARE_OF_HEAVIEST * self.heaviest
+        size = f"its residuals come to about {format_size(weight)}"
+        if place.cover:
+            reason = (
+                f"it lies under a {place.cover}, whose own rule decides its memory; wrap the "
+                "function that the rule differentiates"
+            )
+            is_heavy = length is not None and weight_of(eqn) > too_much
+            return Decision(eqn, False, reason, weight, is_heavy)
+        if length is not None and weight <= too_much and is_minor:
+            return Decision(eqn, False, f"{size}, which is little", weight)
+        if obstacle := obstacle_to(eqn):
+            return Decision(eqn, False, obstacle, weight, length is not None)
+        if not is_candidate(eqn):
+            return Decision(eqn, False, "it has no steps, or a symbolic number of them", weight)
+        if length is None:
+            return Decision(eqn, True, "reverse mode cannot pass it otherwise", weight)
+        scans = (each for body in inner_jaxprs(eqn) for each in scans_in(body))
+        inner = max(scans, key=weight_of, default=None)
+        if inner is not None and compat.length_of(inner) > length and not obstacle_to(inner):
+            rest = weight - place.repeats * length * (weight_of(inner) - carry_bytes(inner))
+            if rest <= min(too_much, weight / 2):
+                reason = "a longer loop within it has most of its residuals"
+                return Decision(eqn, False, reason, weight)
+        return Decision(eqn, True, size, weight)

@@ -1,0 +1,244 @@
+"""Moves what follows a scan into it, so that its trajectory is never stacked.
+
+From the stacked outputs, `trajectory` finds the arrays that follow frame by frame, and
+`accumulators` the equations that then do away with the time axis. Together they are a graph, from
+the outputs to whatever needs an array whole. The loop must keep some cut through that graph, and
+keeps the smallest: a running sum, say, or the traces at a few sensors before an FFT over time.
+
+A piece of an array may start late, end early or skip steps. At the other steps its frame must not
+count, even if it is NaN. Its contribution is then left out by a select, and so are the cotangents
+that it sends back.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn, Var
+
+from .._tracing import compat
+from .._tracing.cuts import cheapest_cut
+from .._tracing.interpreter import Values, staged_of
+from .._tracing.jaxprs import variables
+from .._tracing.staged import Staged
+from .._tracing.trees import Tree, size_bytes, types_of, zeros
+from .accumulators import Accumulator, Rows, accumulator_for
+from .axes import replaced
+from .frames import Frames, evaluate, is_large, is_plain, rows_of, steps_of
+from .spans import Span
+from .trajectory import Piece, Trajectory
+from .weaving import Reader, around, counted_scan
+
+# A rewrite must bring what is kept down to this share.
+_WORTHWHILE = 0.75
+
+
+def sink_consumers(function: Staged, trajectory: Trajectory) -> Staged | None:
+    """Return the function with that done for one scan, or `None` if there is nothing to gain."""
+    kept = _what_to_keep(function, trajectory)
+    if not kept:
+        return None
+    loop = _Loop(trajectory, [each for each in kept.values() if each is not None], set(kept))
+
+    def finish(eqn: JaxprEqn, values: Values) -> None:
+        for var in eqn.outvars:
+            if accumulator := kept.get(var):
+                with compat.at_line_of(eqn):
+                    values[var] = loop.result(accumulator, values)
+
+    return around(function, [trajectory.eqn], loop.needs(), loop.run, finish)
+
+
+def _what_to_keep(function: Staged, trajectory: Trajectory) -> dict[Var, Accumulator | None]:
+    """Return the cut, with `None` for an output that stays stacked; or nothing, for no change."""
+    tilings, stacks = trajectory.tilings, trajectory.stacks
+    ways: dict[Var, Accumulator] = {var: Rows(var, trajectory.pieces[var]) for var in tilings}
+    edges, needed = [], []
+    for eqn in function.jaxpr.eqns:
+        operands = [var for var in variables(eqn.invars) if var in tilings or var in stacks]
+        if operands and all(var in tilings for var in eqn.outvars) and eqn.outvars:
+            edges += [(operand, var) for operand in operands for var in eqn.outvars]
+        elif operands and (accumulator := accumulator_for(eqn, trajectory)):
+            ways[accumulator.var] = accumulator
+            edges += [(operand, accumulator.var) for operand in operands]
+            needed.append(accumulator.var)
+        else:
+            needed += operands
+    costs: dict[Var, float] = {var: size_bytes(var.aval) for var in stacks}
+    for var, way in ways.items():
+        costs[var] = way.size_bytes * (var not in tilings or is_large(var, tilings[var].axis))
+    sources = dict.fromkeys(stacks, math.inf)
+    unsunk = {var: cost if var in stacks else math.inf for var, cost in costs.items()}
+
+    # What is returned is kept anyway, but its cotangent need not be if the loss goes another way.
+    returned = [var for var in variables(function.jaxpr.outvars) if var in tilings or var in stacks]
+    cut, gains = set(), False
+    for ends in (needed, returned):
+        before, after = (cheapest_cut(each, sources, edges, ends) for each in (unsunk, costs))
+        is_better = sum(map(costs.__getitem__, after)) < _WORTHWHILE * sum(
+            map(costs.__getitem__, before)
+        )
+        cut |= after if is_better else before
+        gains = gains or is_better
+    return {var: None if var in stacks else ways[var] for var in costs if gains and var in cut}
+
+
+class _Loop:
+    """The scan with accumulators in its carry, and the last few outputs that shifts in time need."""
+
+    def __init__(
+        self, trajectory: Trajectory, accumulators: list[Accumulator], kept: set[Var]
+    ) -> None:
+        self._trajectory, self._loop, self._kept = trajectory, trajectory.loop, kept
+        self._outputs = trajectory.eqn.outvars[self._loop.carry :]
+        # A piece of one frame is made after the loop, from the few outputs that it needs.
+        pieces = [piece for each in accumulators for piece in each.pieces]
+        self._picks = {
+            leaf: self._picker(leaf)
+            for piece in pieces
+            for leaf in piece.leaves
+            if piece.span.count == 1 and trajectory.is_stack(leaf.var)
+        }
+        self._accumulators = [
+            *accumulators,
+            *(each for each in self._picks.values() if isinstance(each, Rows)),
+        ]
+        self._pieces = [piece for each in self._accumulators for piece in self._inside(each)]
+        self._states: dict[Accumulator, Tree] = {}
+
+    def needs(self) -> list[Any]:
+        read = [leaf.var for leaf in self._leaves(stacks=False)]
+        return [*read, *(var for each in self._accumulators for var in each.needs)]
+
+    def run(self, values: Values) -> None:
+        loop, eqn = self._loop, self._trajectory.eqn
+        consts, init, xs = loop.group(map(values.read, eqn.invars))
+        reader, body = Reader(loop, values, self._leaves(stacks=False)), staged_of(loop.body)
+        types = body.out_types[loop.carry :]
+        delays = [
+            zeros((aval,) * self._longest_delay(var)) for var, aval in zip(self._outputs, types)
+        ]
+
+        def step(row: jax.Array, state: Tree, slices: Tree) -> Tree:
+            carry, delays, states = state
+            results = body(*consts, *carry, *slices[0])
+            recent = [(y, *earlier) for y, earlier in zip(results[loop.carry :], delays)]
+            read, states = reader.at_step(row, slices[1]), list(states)
+            for at, accumulator in enumerate(self._accumulators):
+                for piece in self._inside(accumulator):
+                    states[at] = self._take_in(accumulator, piece, states[at], row, recent, read)
+            stacked = [y[0] if var in self._kept else None for var, y in zip(self._outputs, recent)]
+            return (results[: loop.carry], [y[:-1] for y in recent], states), stacked
+
+        starts = [each.start(values) for each in self._accumulators]
+        (carry, _, states), ys = counted_scan(eqn, step, (init, delays, starts), (xs, reader.xs))
+        self._states = dict(zip(self._accumulators, states, strict=True))
+        values.update((var, y) for var, y in zip(eqn.outvars, (*carry, *ys)) if y is not None)
+
+    def result(self, accumulator: Accumulator, values: Values) -> jax.Array:
+        def read(leaf: Frames) -> Any:
+            if (pick := self._picks.get(leaf)) is None:
+                return rows_of(values.read(leaf.var), leaf.span, 0)
+            return self._states[pick] if isinstance(pick, Rows) else values[pick][None]
+
+        state = self._states[accumulator]
+        for piece in accumulator.pieces:
+            if piece.span.count == 1:
+                part = accumulator.measure(*evaluate(piece.frames, 0, read))
+                state = accumulator.add(state, part, piece.span.start, True)
+        weak_type = accumulator.var.aval.weak_type  # type: ignore[attr-defined]
+        return compat.with_weak_type(accumulator.finish(state), weak_type)
+
+    def _take_in(
+        self,
+        accumulator: Accumulator,
+        piece: Piece,
+        state: Tree,
+        row: jax.Array,
+        recent: Sequence[Sequence[jax.Array]],
+        read: Callable[[Frames, Any], Any],
+    ) -> Tree:
+        """Add the frame of a piece that is due at this step, if one is."""
+        first, stride = self._first_row(piece), self._trajectory.rows_read(piece)[0].stride
+        count, offset = piece.span.count, row - np.int32(first)
+        frame = row if (first, stride) == (0, 1) else lax.div(offset, np.int32(stride))
+        is_due: Any = count == self._loop.length or (
+            (frame * np.int32(stride) == offset) & (frame >= 0) & (frame < count)
+        )
+
+        def frame_of(leaf: Frames) -> Any:
+            if not self._trajectory.is_stack(leaf.var):
+                return read(leaf, frame)
+            outputs, span = recent[self._outputs.index(leaf.var)], leaf.span
+            assert span is not None
+            return jnp.stack([outputs[abs(first - span.start - at)] for at in range(span.width)])
+
+        def measure(frames: Sequence[Any]) -> Tree:
+            given = dict(zip(piece.leaves, frames, strict=True))
+            return accumulator.measure(*evaluate(piece.frames, frame, given.__getitem__))
+
+        frames = list(map(frame_of, piece.leaves))
+        part = measure(frames) if is_due is True else self._if_due(is_due, piece, measure, frames)
+        return accumulator.add(state, part, piece.span.first_row(frame), is_due)
+
+    def _if_due(self, is_due: jax.Array, piece: Piece, measure: Any, frames: list[Any]) -> Tree:
+        """A branch makes a GPU wait for the host, so it is only for what should not run in vain."""
+        steps = steps_of(piece.frames)
+        is_sparse = 4 * piece.span.count <= self._loop.length
+        has_code = any(each.eqn and compat.as_loop(each.eqn) for each in steps)
+        if has_code or (is_sparse and not all(map(is_plain, steps))):
+            nothing = lambda frames: zeros(types_of(jax.eval_shape(measure, frames)))
+            branch = lambda is_due, frames: lax.cond(is_due, measure, nothing, frames)
+            return jax.checkpoint(branch, prevent_cse=False)(is_due, frames)
+        is_float = lambda x: isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.inexact)
+        gate = lambda x: lax.select(is_due, x, lax.stop_gradient(x)) if is_float(x) else x
+        return measure(list(map(gate, frames)))
+
+    def _first_row(self, piece: Piece) -> int:
+        """Return the row of the step after which the piece's frame 0 has all that it needs."""
+        spans = self._trajectory.rows_read(piece)
+        if self._loop.reverse:
+            return min(span.start for span in spans)
+        return max(span.start + span.width - 1 for span in spans)
+
+    def _longest_delay(self, var: Var) -> int:
+        return max(
+            (
+                abs(self._first_row(piece) - row)
+                for piece in self._pieces
+                for leaf in piece.leaves
+                if leaf.var is var and leaf.span
+                for row in (leaf.span.start, leaf.span.start + leaf.span.width - 1)
+            ),
+            default=0,
+        )
+
+    def _picker(self, leaf: Frames) -> Rows | Var:
+        """Return what keeps a few rows of an output: the final carry itself, where that will do."""
+        loop, span, aval = self._loop, leaf.span, leaf.var.aval
+        assert span is not None
+        results = loop.body.jaxpr.outvars
+        output = results[loop.carry + self._outputs.index(leaf.var)]
+        if (span.start, span.width) == (0 if loop.reverse else loop.length - 1, 1):
+            for result, var in zip(results[: loop.carry], self._trajectory.eqn.outvars):
+                if result is output:
+                    return var
+        rows = Frames(leaf.var, Span(0, span.start, 1, span.width, 1))
+        piece = Piece(Span(0, 0, 1, span.width, 1), (rows,))
+        return _Picked(Var(aval.update(shape=replaced(aval.shape, 0, span.width))), [piece])
+
+    def _inside(self, accumulator: Accumulator) -> list[Piece]:
+        is_pick = isinstance(accumulator, _Picked)
+        return [piece for piece in accumulator.pieces if is_pick or piece.span.count > 1]
+
+    def _leaves(self, stacks: bool) -> list[Frames]:
+        leaves = (leaf for piece in self._pieces for leaf in piece.leaves)
+        return [leaf for leaf in leaves if self._trajectory.is_stack(leaf.var) == stacks]
+
+
+class _Picked(Rows):
+    """A few rows of an output, for a piece that is made after the loop."""

@@ -1,0 +1,256 @@
+"""Works out how to make an array a frame at a time, by following its rows back through a jaxpr."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Container, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+from jax.lax import scan
+
+from .._tracing import compat
+from .._tracing.compat import Kind
+from .._tracing.interpreter import inlined, staged_of
+from .._tracing.primitives import FUSIBLE, REDUCTIONS
+from .._tracing.staged import Staged, stage
+from .._tracing.traits import is_repeatable
+from .._tracing.trees import size_bytes
+from .axes import replaced, shape_of
+from .spans import MixesError, Recipe, Span, StraddlesError, recipe_for
+
+# An array is worth a rewrite if it is large, or would be with some more steps.
+_LARGE_BYTES = 2**16
+_LARGE_ROW_BYTES = 32
+
+_serial_numbers = itertools.count()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Frames:
+    """The frames of `span` of `var`, or all of it if there is no span.
+
+    Frame `i` is `make(i, *frames of the operands)`. A *leaf* has no `make`, and is read.
+    """
+
+    var: Any
+    span: Span | None
+    make: Callable[..., Any] | None = None
+    operands: tuple["Frames", ...] = ()
+    eqn: JaxprEqn | None = None
+    serial: int = dataclasses.field(default_factory=_serial_numbers.__next__)
+
+    def __post_init__(self) -> None:
+        leaves = {leaf: None for operand in self.operands for leaf in operand.leaves}
+        vars(self)["leaves"] = list(leaves) if self.make else [self]
+
+    leaves: list["Frames"] = dataclasses.field(init=False)
+
+
+class Framer:
+    """Finds the frames of one jaxpr's variables.
+
+    Args:
+        stacks: Variables that exist only a row at a time: a loop's stacked outputs.
+        timed: Those that follow from them frame by frame, and so cannot be read either. Any other
+            is made by frames if it is large and that is possible, and is read otherwise.
+    """
+
+    def __init__(
+        self, jaxpr: Jaxpr, stacks: Container[Var] = (), timed: Container[Var] = ()
+    ) -> None:
+        self._makers = {var: (eqn, at) for eqn in jaxpr.eqns for at, var in enumerate(eqn.outvars)}
+        self._stacks, self._timed = stacks, timed
+        self._found: dict[tuple[Var, Span | None], Frames] = {}
+
+    def frames(self, var: Any, span: Span | None) -> Frames:
+        """Raises `MixesError` or `StraddlesError`."""
+        if isinstance(var, Literal):
+            return Frames(var, span)
+        if (var, span) not in self._found:
+            self._found[var, span] = self._find(var, span)
+        return self._found[var, span]
+
+    def made(self, var: Var, span: Span) -> Frames:
+        """Return the frames as the variable's own equation makes them."""
+        eqn, which = self._makers[var]
+        rule = _HOLDERS.get(compat.kind_of(eqn), recipe_for)
+        recipe = rule(eqn, which, span)
+        operands = tuple(itertools.starmap(self.frames, recipe.operands))
+        return Frames(var, span, recipe.make, operands, eqn)
+
+    def _find(self, var: Var, span: Span | None) -> Frames:
+        if var in self._stacks or var in self._timed:
+            if span is None or (var in self._stacks and span.axis != 0):
+                raise MixesError
+            return Frames(var, span) if var in self._stacks else self.made(var, span)
+        if span and var in self._makers and is_large(var, span.axis):
+            try:
+                return self.made(var, span)
+            except (MixesError, StraddlesError):
+                pass
+        return Frames(var, span)
+
+
+class _BodyFramer(Framer):
+    """Follows every variable back to the jaxpr's inputs."""
+
+    def _find(self, var: Var, span: Span | None) -> Frames:
+        if var not in self._makers:
+            return Frames(var, span)
+        if span is not None:
+            return self.made(var, span)
+        eqn, which = self._makers[var]
+        operands = tuple(self.frames(operand, None) for operand in eqn.invars)
+        return Frames(var, None, lambda _, *args: compat.bind(eqn, args)[which], operands, eqn)
+
+
+def is_large(var: Any, axis: int = 0) -> bool:
+    size, rows = size_bytes(var.aval), shape_of(var)[axis]
+    return size >= min(_LARGE_BYTES, _LARGE_ROW_BYTES * max(1, rows))
+
+
+def steps_of(wanted: Iterable[Frames]) -> list[Frames]:
+    """Return all that these frames are made of, each after its operands."""
+    found, waiting = set(), list(wanted)
+    while waiting:
+        if (frames := waiting.pop()) not in found:
+            found.add(frames)
+            waiting += frames.operands
+    return sorted(found, key=lambda frames: frames.serial)
+
+
+def evaluate(wanted: Sequence[Frames], index: Any, read: Callable[[Frames], Any]) -> list[Any]:
+    """Return frame `index` of each, where `read` gives that of a leaf."""
+    values: dict[Frames, Any] = {}
+    for frames in steps_of(wanted):
+        if frames.make is None:
+            values[frames] = read(frames)
+            continue
+        value = frames.make(index, *(values[operand] for operand in frames.operands))
+        aval, span = frames.var.aval, frames.span
+        shape = aval.shape if span is None else replaced(aval.shape, span.axis, span.width)
+        if (value.shape, value.dtype) != (shape, aval.dtype):
+            raise TypeError(f"A frame of {aval} came out as {jax.typeof(value)}.")
+        values[frames] = value
+    return [values[frames] for frames in wanted]
+
+
+def rows_of(value: Any, span: Span | None, index: Any) -> Any:
+    """Return frame `index` of an array that is at hand."""
+    if span is None:
+        return value
+    start = span.first_row(index)
+    if isinstance(start, int):
+        return jax.lax.slice_in_dim(value, start, start + span.width, axis=span.axis)
+    return jax.lax.dynamic_slice_in_dim(value, start, span.width, span.axis, False)
+
+
+def is_plain(frames: Frames) -> bool:
+    """Return whether a step is cheap, and harmless on values that the program never gave it."""
+    return frames.eqn is None or frames.eqn.primitive.name in FUSIBLE | REDUCTIONS
+
+
+def _framewise(function: Staged, span: Span) -> tuple[list[Span | None], Callable[..., Any]]:
+    """Return the span of each argument that a span of all results needs, and `make` for them."""
+    function = inlined(function)
+    jaxpr, framer = function.jaxpr, _BodyFramer(function.jaxpr)
+    results = [framer.frames(var, span) for var in jaxpr.outvars]
+    spans: dict[Any, Span | None] = {}
+    for leaf in (leaf for result in results for leaf in result.leaves):
+        if leaf.var in jaxpr.invars and spans.setdefault(leaf.var, leaf.span) != leaf.span:
+            raise MixesError
+
+    def make(index: Any, *args: Any) -> list[Any]:
+        given, consts = dict(zip(jaxpr.invars, args)), dict(zip(jaxpr.constvars, function.consts))
+
+        def read(leaf: Frames) -> Any:
+            if isinstance(leaf.var, Literal):
+                return rows_of(leaf.var.val, leaf.span, index)
+            return (
+                given[leaf.var]
+                if leaf.var in given
+                else rows_of(consts[leaf.var], leaf.span, index)
+            )
+
+        return evaluate(results, index, read)
+
+    return [spans.get(var, UNREAD) for var in jaxpr.invars], make
+
+
+UNREAD: Any = object()
+
+
+def _custom_jvp(eqn: JaxprEqn, _: int, span: Span) -> Recipe:
+    """A custom rule goes frame by frame if its function does, and so does its derivative."""
+    body = compat.body_of(eqn)
+    if body is None or len(eqn.outvars) > 1 or not _is_pure(eqn) or compat.has_symbolic_zeros(eqn):
+        raise MixesError
+    spans, primal = _framewise(staged_of(body), span)
+    moving = [
+        at for at, var in enumerate(eqn.invars) if jnp.issubdtype(var.aval.dtype, jnp.inexact)
+    ]
+
+    def pushed(args: Any, tangents: Any) -> Any:
+        given = lambda *some: [dict(zip(moving, some)).get(at, arg) for at, arg in enumerate(args)]
+        function = lambda *some: compat.bind(eqn, given(*some))[0]
+        return jax.jvp(function, [args[at] for at in moving], list(tangents))
+
+    @functools.cache
+    def derivative() -> Callable[..., Any]:
+        types = tuple(body.in_avals)
+        try:
+            traced = stage(pushed, types, tuple(types[at].to_tangent_aval() for at in moving))
+        except Exception as error:
+            raise MixesError from error
+        found, make = _framewise(traced, span)
+        expected = [*spans, *(spans[at] for at in moving)]
+        if any(one is not UNREAD and one != other for one, other in zip(found, expected)):
+            raise MixesError
+        return make
+
+    frame = jax.custom_jvp(lambda index, *args: primal(index, *args)[0])
+    frame.defjvp(
+        lambda args, tangents: tuple(derivative()(*args, *(tangents[1 + at] for at in moving)))
+    )
+    # A rule mostly calls its own function, whose rule is checked when it is needed.
+    if not _checking:
+        _checking.append(eqn)
+        try:
+            derivative()
+        finally:
+            _checking.pop()
+    return Recipe(
+        [(var, None if each is UNREAD else each) for var, each in zip(eqn.invars, spans)], frame
+    )
+
+
+_checking: list[JaxprEqn] = []
+
+
+def _map(eqn: JaxprEqn, which: int, span: Span) -> Recipe:
+    """A scan without a carry, as from `lax.map`, goes frame by frame whatever its body does."""
+    loop = compat.as_loop(eqn)
+    if loop is None or loop.carry or span.axis or not _is_pure(eqn):
+        raise MixesError
+    body = staged_of(loop.body)
+    body = body.only(tuple(at == which or None for at in range(len(eqn.outvars))))
+
+    def make(_: Any, *args: Any) -> jax.Array:
+        consts, _, xs = loop.group(args)
+        if span.width == 1:
+            return jnp.expand_dims(body(*consts, *(x[0] for x in xs))[which], 0)
+        return scan(lambda _, xs: (None, body(*consts, *xs)[which]), None, xs, span.width)[1]
+
+    return Recipe(
+        [(var, None if at < loop.consts else span) for at, var in enumerate(eqn.invars)], make
+    )
+
+
+def _is_pure(eqn: JaxprEqn) -> bool:
+    return not eqn.effects and all(map(is_repeatable, compat.inner_jaxprs(eqn)))
+
+
+_HOLDERS = {Kind.CUSTOM_JVP: _custom_jvp, Kind.SCAN: _map}

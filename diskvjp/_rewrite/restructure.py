@@ -1,0 +1,207 @@
+"""Puts the passes in order, and applies them at every depth of a program."""
+
+import dataclasses
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+
+from .._loops.convert import stops_by_lane
+from .._tracing import compat
+from .._tracing.compat import Kind
+from .._tracing.interpreter import inlined, retrace, staged_of
+from .._tracing.staged import Staged
+from .._tracing.trees import size_bytes
+from .axes import shape_of
+from .consumers import sink_consumers
+from .equinox import holds_equinox_while, is_equinox_while, opened
+from .frames import is_large
+from .fusing import fuse
+from .lanes import with_one_condition
+from .producers import sink_producers
+from .second_run import run_again
+from .trajectory import LONGEST_SHIFT, Trajectory
+from .weights import CONTAINERS, inexact_bytes, obstacle_to
+
+_logger = logging.getLogger("diskvjp")
+
+_HOLDERS = (*CONTAINERS, Kind.SCAN, Kind.WHILE)
+_FEWEST_STEPS = 3
+# Within another loop, a scan is left alone unless it is this long or has this share of the budget.
+_FEWEST_INNER_STEPS = 32
+_INNER_SHARE = 1 / 16
+# A second run doubles the time, so it must spare this share of the budget.
+_SECOND_RUN_SHARE = 1 / 8
+_MOST_RUNS = 3
+_MOST_ROUNDS = 8
+# Equinox keeps about this many carries by default.
+_EQUINOX_CHECKPOINTS = 90
+
+
+@dataclasses.dataclass(frozen=True)
+class Restructuring:
+    """The passes for one place in a program: within some loop, or within an opened one."""
+
+    budget_bytes: int
+    in_loop: bool = False
+    in_equinox: bool = False
+    _done: dict[Any, Any] = dataclasses.field(default_factory=dict, compare=False)
+
+    def __call__(self, function: Staged) -> Staged:
+        """Return an equal function, or the very same if no pass had anything to do."""
+        if not self._has_work(function.jaxpr):
+            return function
+        function = _replacing(function, self._opens, opened)
+        function = _replacing(function, _is_by_lane, with_one_condition)
+        try:
+            function = self._without_trajectories(function)
+        except Exception:
+            _logger.info("offload leaves a trajectory as it is", exc_info=True)
+        return _replacing(function, self._changes_inside, self._rebuilt)
+
+    def _has_work(self, jaxpr: Jaxpr) -> bool:
+        if (key := ("work", self, jaxpr)) not in self._done:
+            self._done[key] = any(
+                self._opens(eqn)
+                or _is_by_lane(eqn)
+                or self._has_stacks(eqn)
+                or self._holds_work(eqn)
+                for eqn in jaxpr.eqns
+            )
+        return self._done[key]
+
+    def _holds_work(self, eqn: JaxprEqn) -> bool:
+        inner = compat.inner_jaxprs(eqn) if compat.kind_of(eqn) in _HOLDERS else ()
+        return any(map(self._within(eqn)._has_work, inner))
+
+    def _within(self, eqn: JaxprEqn) -> "Restructuring":
+        if compat.as_loop(eqn) is None:
+            return self
+        in_equinox = self.in_equinox or is_equinox_while(eqn)
+        return dataclasses.replace(self, in_loop=True, in_equinox=in_equinox)
+
+    def _opens(self, eqn: JaxprEqn) -> bool:
+        """An opened loop within another makes one run in the store for each of that one's steps."""
+        if self.in_equinox or not holds_equinox_while(eqn):
+            return False
+        is_heavy = 4 * _EQUINOX_CHECKPOINTS * inexact_bytes(eqn.outvars) > self.budget_bytes
+        inside = (each for jaxpr in compat.inner_jaxprs(eqn) for each in jaxpr.eqns)
+        is_safe = not any(obstacle_to(each) for each in inside if is_equinox_while(each))
+        return is_safe and (is_heavy or not self.in_loop)
+
+    def _changes_inside(self, eqn: JaxprEqn) -> bool:
+        if not self._holds_work(eqn) or stops_by_lane(eqn):
+            return False
+        if compat.kind_of(eqn) is Kind.SHARD_MAP:  # Its body can be traced only within it.
+            return True
+        bodies = compat.closed_jaxprs(eqn)
+        return any(self._within(eqn)._inner(body).jaxpr is not body.jaxpr for body in bodies)
+
+    def _rebuilt(self, eqn: JaxprEqn, args: Sequence[Any]) -> Sequence[Any]:
+        return compat.rebuild(eqn, args, lambda body, *args: self._within(eqn)._inner(body)(*args))
+
+    def _inner(self, body: ClosedJaxpr) -> Staged:
+        if (key := (self, body.jaxpr, *map(id, body.consts))) not in self._done:
+            self._done[key] = self(staged_of(body))
+        return self._done[key]
+
+    def _has_stacks(self, eqn: JaxprEqn) -> bool:
+        loop = compat.as_loop(eqn)
+        if loop is None or not isinstance(loop.length, int) or loop.length < _FEWEST_STEPS:
+            return False
+        stacks = [var for var in _stacks(eqn) if is_large(var)]
+        is_heavy = size_bytes([var.aval for var in stacks]) >= _INNER_SHARE * self.budget_bytes
+        matters = not self.in_loop or loop.length >= _FEWEST_INNER_STEPS or is_heavy
+        return bool(stacks) and matters and not obstacle_to(eqn)
+
+    def _without_trajectories(self, function: Staged) -> Staged:
+        lengths = self._lengths(function.jaxpr)
+        if not lengths:
+            return function
+
+        def may_pass_a_stack(eqn: JaxprEqn) -> bool:
+            if not compat.is_inlinable(eqn) and compat.kind_of(eqn) is not Kind.CHECKPOINT:
+                return False
+            sizes = {size for var in (*eqn.invars, *eqn.outvars) for size in shape_of(var)}
+            is_long = max(sizes, default=0) >= max(2, min(lengths) - LONGEST_SHIFT)
+            is_simple = compat.is_inlinable(eqn) and not any(
+                map(self._lengths, compat.inner_jaxprs(eqn))
+            )
+            return is_long or is_simple
+
+        flat = inlined(function, may_pass_a_stack).without_dead_code()
+        sunk = self._sunk(flat, _MOST_RUNS)
+        return function if sunk is flat else sunk
+
+    def _lengths(self, jaxpr: Jaxpr) -> set[int]:
+        """Return those of the scans with stacks, here and in calls and checkpoints."""
+        if (key := ("lengths", self, jaxpr)) not in self._done:
+            self._done[key] = found = set()
+            for eqn in jaxpr.eqns:
+                if self._has_stacks(eqn):
+                    found.add(compat.as_loop(eqn).length)  # type: ignore[union-attr]
+                elif compat.kind_of(eqn) in (Kind.CALL, Kind.CHECKPOINT):
+                    found.update(*map(self._lengths, compat.inner_jaxprs(eqn)))
+        return self._done[key]
+
+    def _sunk(self, function: Staged, runs: int) -> Staged:
+        """Take the scans in turn, each until no pass changes it."""
+        at = rounds = 0
+        while at < len(scans := _scans(function)):
+            changed = self._has_stacks(scans[at]) and self._once(function, scans[at:], runs)
+            function, rounds = changed or function, rounds + 1
+            if not changed or rounds == _MOST_ROUNDS:
+                at, rounds = at + 1, 0
+        return function
+
+    def _once(self, function: Staged, scans: Sequence[JaxprEqn], runs: int) -> Staged | None:
+        eqn, *later = scans
+        trajectory = Trajectory(function.jaxpr, eqn)
+        for other in later:
+            has_carry = compat.as_loop(other).carry  # type: ignore[union-attr]
+            if (
+                has_carry
+                and not obstacle_to(other)
+                and (fused := fuse(function, trajectory, other))
+            ):
+                return fused
+        if changed := sink_producers(function, eqn):
+            return changed
+        sunk = sink_consumers(function, trajectory)
+        left = _kept_bytes(sunk or function)
+        if runs > 1 and left > _SECOND_RUN_SHARE * self.budget_bytes:
+            twice = run_again(function, trajectory)
+            if twice and 2 * _kept_bytes(twice := self._sunk(twice, runs - 1)) < left:
+                return twice
+        return sunk
+
+
+def _replacing(
+    function: Staged, wanted: Callable[[JaxprEqn], bool], apply: Callable[..., Sequence[Any]]
+) -> Staged:
+    if not any(map(wanted, function.jaxpr.eqns)):
+        return function
+    return retrace(function, lambda eqn, args: (apply if wanted(eqn) else compat.bind)(eqn, args))
+
+
+def _is_by_lane(eqn: JaxprEqn) -> bool:
+    return stops_by_lane(eqn) and not obstacle_to(eqn) and inexact_bytes(eqn.outvars) > 0
+
+
+def _scans(function: Staged) -> list[JaxprEqn]:
+    return [
+        eqn
+        for eqn in function.jaxpr.eqns
+        if compat.kind_of(eqn) is Kind.SCAN and compat.as_loop(eqn)
+    ]
+
+
+def _stacks(eqn: JaxprEqn) -> list[Any]:
+    loop = compat.as_loop(eqn)
+    assert loop is not None
+    return [*loop.group(eqn.invars)[2], *eqn.outvars[loop.carry :]]
+
+
+def _kept_bytes(function: Staged) -> int:
+    return size_bytes([var.aval for eqn in _scans(function) for var in eqn.outvars])

@@ -1,0 +1,47 @@
+"""Runs a scan a second time, for frames that are combined with a result of all of them.
+
+A variance needs each frame and the mean of all; a normalised misfit needs each frame and the
+largest. The first run can give the mean, and the second the rest, with no trajectory kept.
+"""
+
+from typing import Any
+
+from jax.extend.core import JaxprEqn
+
+from .._tracing import compat
+from .._tracing.interpreter import Values
+from .._tracing.jaxprs import all_equations, variables
+from .._tracing.staged import Staged, stage
+from .._tracing.trees import Tree
+from .trajectory import Trajectory
+
+
+def run_again(function: Staged, trajectory: Trajectory) -> Staged | None:
+    """Return the function in which the waiting equations read a second run, or else `None`."""
+    if not trajectory.waiting or not _can_run_twice(trajectory.eqn):
+        return None
+    is_waiting = lambda eqn: any(eqn is each for each in trajectory.waiting)
+
+    def rewritten(*args: Tree) -> Tree:
+        values, second = Values.at_start(function, args), Values()
+        read = lambda var: (second if variables([var]) and var in second else values).read(var)
+        for eqn in function.jaxpr.eqns:
+            rule: Any = lambda eqn, _: compat.bind(eqn, list(map(read, eqn.invars)))
+            values.run([eqn], rule if is_waiting(eqn) else compat.bind)
+            if eqn is trajectory.eqn or any(var in trajectory.tilings for var in eqn.outvars):
+                results = zip(eqn.outvars, rule(eqn, None), strict=True)
+                second.update((var, value) for var, value in results if var in trajectory.tilings)
+        return values.results(function)
+
+    return stage(rewritten, *function.in_types).without_dead_code()
+
+
+def _can_run_twice(eqn: JaxprEqn) -> bool:
+    """A custom backward rule need not be linear, so two cotangents may not be sent through apart."""
+    inside = (each for jaxpr in compat.inner_jaxprs(eqn) for each in all_equations(jaxpr))
+    known = (compat.Kind.OTHER, compat.Kind.CUSTOM_VJP)
+    holds_rule = lambda each: (
+        compat.kind_of(each) in known
+        and each.primitive.name.startswith(("custom_vjp", "call_hi", "diskvjp"))
+    )
+    return not eqn.effects and not any(map(holds_rule, inside))

@@ -1,0 +1,80 @@
+"""Which loops can be taken, and their *weight*: an estimate, from shapes, of what JAX would keep."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax.numpy as jnp
+from jax.extend.core import Jaxpr, JaxprEqn
+
+from .._loops.convert import is_loop, uses_refs
+from .._tracing import compat
+from .._tracing.compat import Kind
+from .._tracing.jaxprs import inner_jaxprs, op_of
+from .._tracing.primitives import MOVES
+from .._tracing.traits import is_repeatable
+from .._tracing.trees import size_bytes
+
+CONTAINERS = (Kind.CALL, Kind.CHECKPOINT, Kind.COND, Kind.SHARD_MAP)
+"""What is differentiated by differentiating the jaxprs in it."""
+
+_KEEP_NO_RESIDUALS = MOVES | {
+    *("add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "fft", "real", "imag", "complex"),
+    *("convert_element_type", "dynamic_update_slice", "gather", "scatter-add", "select_n"),
+    "ppermute",
+}
+
+
+def obstacle_to(eqn: JaxprEqn) -> str | None:
+    """Return why a loop must be left to JAX, if it must."""
+    if compat.as_loop(eqn) is None:
+        return "this version or configuration of JAX gives it a form that diskvjp does not know"
+    if uses_refs(eqn):
+        return "it uses a mutable ref, so its steps cannot be run again; keep that in the carry"
+    if not all(map(is_repeatable, inner_jaxprs(eqn))):
+        return (
+            "it uses the result of an io_callback or of another operation with effects, so its "
+            "steps cannot be run again; pass such data in through xs, or use jax.pure_callback"
+        )
+    return None
+
+
+def is_candidate(eqn: JaxprEqn) -> bool:
+    return is_loop(eqn) and inexact_bytes(eqn.outvars) > 0
+
+
+def scans_in(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    """Yield the outermost scans that could be taken."""
+    for eqn in jaxpr.eqns:
+        if (kind := compat.kind_of(eqn)) is Kind.SCAN and is_candidate(eqn):
+            yield eqn
+        elif kind in CONTAINERS:
+            for inner in inner_jaxprs(eqn):
+                yield from scans_in(inner)
+
+
+def weight_of(eqn: JaxprEqn) -> float:
+    kind, inner = compat.kind_of(eqn), inner_jaxprs(eqn)
+    if compat.looks_like_loop(eqn) and isinstance(length := compat.length_of(eqn), int):
+        return length * max(sum(map(total_weight, inner)), carry_bytes(eqn))
+    if kind is Kind.CHECKPOINT:
+        # Only what it returns is kept; but for a loop within, that is no help.
+        return max([inexact_bytes(eqn.outvars), *map(weight_of, scans_in(*inner))])
+    if kind in CONTAINERS:
+        return sum(map(total_weight, inner))
+    if eqn.primitive.name in _KEEP_NO_RESIDUALS:
+        return 0
+    return inexact_bytes(eqn.outvars) * (2 if op_of(eqn) else 1)
+
+
+def total_weight(jaxpr: Jaxpr) -> float:
+    return sum(map(weight_of, jaxpr.eqns))
+
+
+def carry_bytes(eqn: JaxprEqn) -> int:
+    loop = compat.as_loop(eqn)
+    return inexact_bytes(eqn.outvars[: loop.carry]) if loop else 0
+
+
+def inexact_bytes(some: Any) -> int:
+    is_inexact = lambda aval: hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jnp.inexact)
+    return size_bytes([var.aval for var in some if is_inexact(var.aval)])

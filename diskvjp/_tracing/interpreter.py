@@ -1,0 +1,68 @@
+"""Traces a function again, equation by equation, so that a pass can change some on the way."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
+
+from . import compat
+from .staged import Staged, stage
+from .trees import Tree, keep
+
+Rule = Callable[[JaxprEqn, list[Any]], Sequence[Any]]
+
+
+class Values(dict[Var, Any]):
+    """The values of a jaxpr's variables, as far as it has run."""
+
+    @classmethod
+    def at_start(cls, function: Staged, args: Tree) -> "Values":
+        jaxpr, leaves = function.jaxpr, jax.tree.leaves(keep(args, function.in_types))
+        return cls(zip([*jaxpr.constvars, *jaxpr.invars], [*function.consts, *leaves], strict=True))
+
+    def read(self, atom: Any) -> Any:
+        return atom.val if isinstance(atom, Literal) else self[atom]
+
+    def run(self, eqns: Iterable[JaxprEqn], rule: Rule = compat.bind) -> None:
+        for eqn in eqns:
+            results = rule(eqn, list(map(self.read, eqn.invars)))
+            self.update(zip(eqn.outvars, results, strict=True))
+
+    def results(self, function: Staged) -> Tree:
+        leaves = map(self.read, function.jaxpr.outvars)
+        return jax.tree.unflatten(jax.tree.structure(function.out_types), leaves)
+
+
+def staged_of(closed: ClosedJaxpr) -> Staged:
+    """Return a jaxpr as a function of its arguments, which returns a tuple."""
+    types = tuple(closed.in_avals), tuple(closed.out_avals)
+    return Staged(closed.jaxpr, tuple(closed.consts), *types)
+
+
+def interpret(function: Staged, args: Tree, rule: Rule) -> Tree:
+    values = Values.at_start(function, args)
+    values.run(function.jaxpr.eqns, rule)
+    return values.results(function)
+
+
+def retrace(function: Staged, rule: Rule) -> Staged:
+    """Return the function with `rule(eqn, args)` in the place of each equation."""
+    return stage(lambda *args: interpret(function, args, rule), *function.in_types)
+
+
+def flattened(function: Staged) -> Staged:
+    """Inline checkpoints and custom rules too, in a function that will not be differentiated."""
+    is_call = lambda eqn: compat.kind_of(eqn) is compat.Kind.CALL
+    return inlined(function, lambda e: compat.is_inlinable(e) if is_call(e) else compat.body_of(e))
+
+
+def inlined(function: Staged, wanted: Callable[[JaxprEqn], Any] = compat.is_inlinable) -> Staged:
+    """Return the function with the bodies of the `wanted` calls in their places, at any depth."""
+
+    def rule(eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
+        if wanted(eqn) and (body := compat.body_of(eqn)) is not None:
+            return interpret(staged_of(body), tuple(args), rule)
+        return compat.bind(eqn, args)
+
+    return retrace(function, rule) if any(map(wanted, function.jaxpr.eqns)) else function

@@ -1,0 +1,32 @@
+"""The families of JAX's primitives that passes may rely on. Any other primitive is opaque."""
+
+ELEMENTWISE = frozenset(
+    """
+    abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi
+    bessel_i0e bessel_i1e cbrt ceil clamp clz complex conj convert_element_type cos cosh cospi
+    digamma div eq eq_to erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt igamma
+    igammac imag integer_pow is_finite le le_to lgamma log log1p log2 log2p1 logistic lt lt_to max
+    min mul mulhi ne neg nextafter not one_minus_square or polygamma population_count pow real
+    reduce_precision regularized_incomplete_beta rem round rsqrt select_n shift_left
+    shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square sub tan tanh tanpi
+    xor zeta
+    """.split()  # noqa: SIM905
+)
+"""Each element of the result depends on the same element of each operand, or on a scalar."""
+
+IDENTITIES = frozenset(["copy", "name", "stop_gradient", "pvary", "diskvjp_retype"])
+
+MOVES = IDENTITIES | frozenset(
+    """
+    broadcast_in_dim concatenate dynamic_slice iota pad reshape rev slice split squeeze stack tile
+    transpose unstack
+    """.split()  # noqa: SIM905
+)
+"""They only arrange elements."""
+
+REDUCTIONS = frozenset(
+    ["reduce_sum", "reduce_prod", "reduce_max", "reduce_min", "reduce_and", "reduce_or"]
+)
+
+FUSIBLE = ELEMENTWISE | MOVES | {"gather"}
+"""XLA computes these where they are read, and keeps no array for them."""
