@@ -94,6 +94,12 @@ class BackendTests:
         backend.write("empty", 0, _record(0))
         _check(backend, "empty", 0, _record(0))
 
+    def test_an_even_run_may_end_with_a_short_record(self, backend: Backend) -> None:
+        backend.start_even_run("even", _MAX_RECORD_BYTES)
+        for index, size in enumerate([_MAX_RECORD_BYTES, 1000]):
+            backend.write("even", index, _record(size, index))
+            _check(backend, "even", index, _record(size, index))
+
     def test_zeros_come_back(self, backend: Backend) -> None:
         zeros = np.zeros(_MAX_RECORD_BYTES, np.uint8)
         backend.write("a", 0, zeros)

@@ -85,6 +85,15 @@ def test_a_record_is_one_file_that_numpy_opens(store, tmp_path):
     assert_same_bits(np.load(first).view(np.float32), np.tile(PARAMS, 20))
 
 
+@pytest.mark.parametrize("compression, most_bytes", [(None, 2**20), ("lz4", 2**18)])
+def test_zarr_takes_no_more_space_than_a_record_needs(compression, most_bytes, tmp_path):
+    with diskvjp.open_store(tmp_path / "x.zarr") as store:
+        jax.block_until_ready(diskvjp.save(jnp.ones(2**18), store=store, compression=compression))
+        store.flush()
+        (file,) = tmp_path.rglob("c.*")
+        assert store.stats().bytes_stored <= file.stat().st_size <= most_bytes
+
+
 def test_a_jitted_function_follows_the_store_in_force(store, tmp_path, monkeypatch, caplog):
     gradient = jax.jit(jax.grad(loss_through(scan)))
 

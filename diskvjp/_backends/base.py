@@ -47,6 +47,10 @@ class Backend(Speed, ABC):
     def start_run(self, run: str, max_record_bytes: int) -> None:
         """Prepare for a run, before its first `write`. Its name is of letters, digits and '-'."""
 
+    def start_even_run(self, run: str, record_bytes: int) -> None:
+        """Comes in place of `start_run` if every record, except perhaps one, has this very size."""
+        self.start_run(run, record_bytes)
+
     @abstractmethod
     def write(self, run: str, index: int, data: Bytes) -> None:
         """Keep a record. `data` does not change for as long as the backend refers to it."""

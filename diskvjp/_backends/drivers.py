@@ -202,15 +202,17 @@ class _AsyncDriver(Driver):
         finally:
             future.cancel()  # Also on Ctrl-C.
 
-    def _detach_finalizers(self) -> None:
-        """Leave hanging up to `close`.
+    def _detach_finalizers(self, of: Any) -> None:
+        """Leave it to `close` to hang up `of`, the file system or its session.
 
         A finalizer may run at exit before the store is emptied. Those of adlfs also keep their
         instance alive, and in a forked child wait for ever for the parent's event loop.
         """
         for reference in weakref.getweakrefs(self._fs):
-            if isinstance(reference.__callback__, weakref.finalize):
-                reference.__callback__.detach()
+            finalizer = reference.__callback__
+            plan = finalizer.peek() if isinstance(finalizer, weakref.finalize) else None
+            if plan and any(argument is of for argument in plan[2]):
+                finalizer.detach()  # type: ignore[attr-defined]
 
     async def _await(self, method: str, *args: Any, **kwargs: Any) -> Any:
         if method in ("ls", "size"):
@@ -287,7 +289,7 @@ class _GcsDriver(_AsyncDriver):
         once = type(kind.__name__, (kind,), {"_request": inspect.unwrap(kind._request)})
         super().__init__(once, {"requests_timeout": limits} | options)
         self._session = self._run(self._fs._set_session(), timeout_seconds=None)
-        self._detach_finalizers()
+        self._detach_finalizers(self._session)
 
     async def _await(self, method: str, *args: Any, **kwargs: Any) -> Any:
         if method == "pipe_file":
@@ -305,7 +307,7 @@ class _AzureDriver(_AsyncDriver):
         limits = {"connection_timeout": _CONNECTING_SECONDS, "read_timeout": STALL_SECONDS}
         super().__init__(kind, limits | options)
         self._fs.service_client._config.retry_policy.total_retries = 0  # adlfs has no option.
-        self._detach_finalizers()
+        self._detach_finalizers(self._fs)
 
     async def _disconnect(self) -> None:
         from adlfs.utils import close_credential

@@ -1,9 +1,11 @@
 """Each run as one Zarr v3 array of bytes, with a row for each record.
 
-A row is one shard, or several if it is long. A shard holds only the chunks that the record reaches
-into, so a compressed record takes less space. zarr encodes and decodes in a store in memory, and
-the `Folder` moves the files: zarr's own stores would read a lost shard as zeros, and know neither
-our retries nor our permissions.
+A row is one file, or several if it is long. Where records differ in size, as compressed ones do, a
+file is a shard that holds only the chunks that its record reaches into. Otherwise it is a single
+chunk, which zarr handles several times as fast.
+
+zarr encodes and decodes in a store in memory, and the `Folder` moves the files: zarr's own stores
+would read a lost file as zeros, and know neither our retries nor our permissions.
 """
 
 import contextlib
@@ -48,10 +50,16 @@ class ZarrBackend(FileBackend):
             if all(is_scratch_name(entry.name) for entry in folder.entries("", _ANY_NAME)):
                 folder.write(_METADATA, self._encode(_ROOT_ATTRIBUTES))
 
+    def start_even_run(self, run: str, record_bytes: int) -> None:
+        self._start(run, record_bytes, most_chunks=1)
+
     def start_run(self, run: str, max_record_bytes: int) -> None:
+        self._start(run, max_record_bytes, _MOST_CHUNKS_PER_SHARD)
+
+    def _start(self, run: str, max_record_bytes: int, most_chunks: int) -> None:
         row_bytes = max(1, max_record_bytes)
         most = min(row_bytes, _MOST_SHARD_BYTES, self._folder.max_file_bytes)
-        chunks = max(1, min(most // _LEAST_CHUNK_BYTES, _MOST_CHUNKS_PER_SHARD))
+        chunks = max(1, min(most // _LEAST_CHUNK_BYTES, most_chunks))
         chunk_bytes = -(-most // chunks)
         staged: dict[str, Any] = {}
         array = zarr.create_array(
@@ -72,7 +80,7 @@ class ZarrBackend(FileBackend):
     def write(self, run: str, index: int, data: Bytes) -> None:
         array, staged, _, file_sizes = self._run(run)
         for key, span in self._shards(run, index, data.size):
-            array[index, span] = data[span]
+            array[index : index + 1, span] = data[None, span]  # `array[index]` costs a copy more.
             shard = staged.pop(key).as_numpy_array()
             file_sizes[key] = shard.size
             self._write_file(run, key, shard)

@@ -415,7 +415,9 @@ class Io:
                     if run.in_backend:
                         self._backend.end_run(name)
                     run.in_backend = True
-                    self._backend.start_run(name, run.layout.size_bytes)
+                    is_even = record.layout is run.layout and not run.layout.compression
+                    start = self._backend.start_even_run if is_even else self._backend.start_run
+                    start(name, run.layout.size_bytes)
                     run.started = True
             if record.in_backend:
                 self._backend.delete(name, record.index)

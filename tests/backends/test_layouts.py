@@ -49,14 +49,15 @@ def test_an_npy_header_cannot_ask_for_memory(descr, tmp_path, opened):
     assert peak[0] < 2**20
 
 
-def test_npy_records_are_not_copied(tmp_path, opened):
-    backend = opened(tmp_path)
+@pytest.mark.parametrize("scheme, copies", [("npy", 0), ("zarr", 1)])
+def test_records_of_one_size_are_hardly_copied(scheme, copies, tmp_path, opened):
+    backend = opened(f"{scheme}://{tmp_path}")
     data, into = record(2**23), np.empty(2**23, np.uint8)
-    backend.start_run("b", data.size)
+    backend.start_even_run("b", data.size)
     with _peak_bytes() as peak:
         backend.write("b", 0, data)
         assert backend.read("b", 0, into) is into
-    assert peak[0] < 2**20
+    assert peak[0] < copies * data.size + 2**20
 
 
 def test_zarr_opens_the_place_and_walks_it_without_a_warning(tmp_path, opened, recwarn):
