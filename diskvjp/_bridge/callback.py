@@ -40,11 +40,7 @@ def _lower(
         return tuple(function(*map(np.asarray, args)))
 
     if not compat.spans_devices(ctx):
-        outputs = compat.emit_callback(ctx, callback, operands)
-        callbacks = ctx.module_context.host_callbacks
-        if callable(callbacks[-1]):  # On a TPU, it is an object of the runtime's.
-            callbacks[-1] = interruptible(callbacks[-1])
-        return outputs
+        return compat.emit_callback(ctx, callback, operands, outermost=interruptible)
     if "cpu" not in (jax.config.jax_platforms or "cpu").split(","):
         raise RuntimeError(
             "This computation runs on several devices, but the types of its arrays name no mesh, "

@@ -15,7 +15,6 @@ that stale or zeroed memory could give is taken for success.
 
 import itertools
 import threading
-import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,6 +22,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._tracing import compat
 from .._tracing.trees import Tree, types_of
 from .callback import HostFunction
 from .host import NO_RUN, TICKET_WORDS, HostSweep
@@ -56,9 +56,7 @@ class Channel:
         self.wants_example = record_type.shards.is_automatic
 
     def start(self) -> Token:
-        is_one_of_many = any(
-            frame.f_code.co_name == "_while_lowering" for frame, _ in traceback.walk_stack(None)
-        )
+        is_one_of_many = compat.is_lowering_a_loop()  # Such as `lax.map` over shots.
 
         def start(shard: np.ndarray) -> Sequence[Any]:
             sweep = self._new_sweep(int(shard), NO_RUN)

@@ -26,8 +26,6 @@ class Choice:
         """Return the store, or raise a `StoreError` that says why it cannot be used."""
         return self._store(opened=True)._opened()
 
-    contents = open
-
     def profile(self) -> Profile:
         return self.open().profile
 

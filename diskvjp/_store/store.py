@@ -50,12 +50,12 @@ before_close: list[Callable[[], None]] = []
 class Profile:
     """All that the planner knows of a store. The first four fields are those of its `Backend`."""
 
-    bytes_per_second: float = 500e6
-    latency_seconds: float = 0.0005
-    cache_bytes: int = 0
-    concurrency: int = 2
-    max_bytes: int | None = None
-    buffer_bytes: int | None = None
+    bytes_per_second: float
+    latency_seconds: float
+    cache_bytes: int
+    concurrency: int
+    max_bytes: int | None
+    buffer_bytes: int | None
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -1,5 +1,6 @@
 """The hooks into JAX's interpreters and its lowering, whose signatures move between versions."""
 
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
@@ -114,9 +115,15 @@ def spans_devices(ctx: mlir.LoweringRuleContext) -> bool:
 
 
 def emit_callback(
-    ctx: mlir.LoweringRuleContext, callback: Callable[..., Any], operands: Sequence[Any]
+    ctx: mlir.LoweringRuleContext,
+    callback: Callable[..., Any],
+    operands: Sequence[Any],
+    outermost: Callable[[Any], Any],
 ) -> Sequence[Any]:
-    """Lower to the custom call that an unordered `io_callback` lowers to."""
+    """Lower to the custom call that an unordered `io_callback` lowers to.
+
+    JAX wraps `callback` in a function of its own. XLA calls `outermost` of that function.
+    """
     results, _, _ = mlir.emit_python_callback(
         ctx,
         callback,
@@ -127,7 +134,15 @@ def emit_callback(
         has_side_effect=True,
         returns_token=False,
     )
+    callbacks = ctx.module_context.host_callbacks
+    if callable(callbacks[-1]):  # On a TPU, it is an object of the runtime's.
+        callbacks[-1] = outermost(callbacks[-1])
     return results
+
+
+def is_lowering_a_loop() -> bool:
+    """Return whether what is being lowered lies in a loop. Only a warning may depend on this."""
+    return any(frame.f_code.co_name == "_while_lowering" for frame, _ in traceback.walk_stack(None))
 
 
 def forget_failed_callbacks() -> None:
