@@ -47,6 +47,8 @@ def test_an_array_in_host_memory_comes_back_there(jit):
     loaded = jit(lambda x: load(save(x)))(pinned)
     assert loaded.sharding.memory_kind == "pinned_host"
     assert_same_bits(loaded, pinned)
+    loss = lambda x: (jax.device_put(load(save(x)), jax.memory.Space.Device) ** 2).sum()
+    assert_same_bits(jax.jit(jax.grad(loss))(pinned), 2 * PARAMS)
 
 
 def test_a_dtype_with_tangents_of_its_own_keeps_its_value_and_gradient(store):

@@ -65,7 +65,7 @@ class RecordType:
             arrays = [part for some in parts for part in some]
             return self.shards.call(function, result_types, *args, *arrays)
 
-        leaves = [_move(leaf, jax.memory.Space.Device) for leaf in jax.tree.leaves(tree)]
+        leaves = [move(leaf, jax.memory.Space.Device) for leaf in jax.tree.leaves(tree)]
         if self.shards.is_automatic:
             leaves = list(map(insulate, leaves))
         return self.shards.on_each(local, (P(), self._specs), P())(args, leaves)
@@ -92,7 +92,7 @@ class RecordType:
 
         results, values = self.shards.on_each(local, (P(),), (P(), self._specs))(args)
         tree = retype(jax.tree.unflatten(jax.tree.structure(self._types), values), self._types)
-        tree = jax.tree.map(lambda leaf, aval: _move(leaf, aval.memory_space), tree, self._types)
+        tree = jax.tree.map(lambda leaf, aval: move(leaf, aval.memory_space), tree, self._types)
         return results, tree if like is None else jax.tree.map(shard_like, tree, like)
 
     def _split(self, leaf: Any, outer_ndim: int) -> list[jax.Array]:
@@ -120,7 +120,7 @@ class RecordType:
         return lax.complex(*(lossy.restore(some, real, outer_ndim) for some in halves))
 
 
-def _move(leaf: Any, space: Any) -> Any:
+def move(leaf: Any, space: Any) -> Any:
     """A callback takes and gives arrays in device memory, whatever their place in the program."""
     return leaf if jax.typeof(leaf).memory_space == space else jax.device_put(leaf, space)
 

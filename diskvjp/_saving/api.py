@@ -10,6 +10,7 @@ from jax.extend.core import valid_jaxtype
 
 from .._bridge.choice import Choice, StoreLike, choose_store
 from .._bridge.lossy import check_compression
+from .._bridge.record import move
 from .._bridge.shards import Shards
 from .._tracing.traits import Traits
 from .._tracing.trees import Tree, cotangent_types, types_of, zeros
@@ -101,6 +102,15 @@ def _transfer(
     return _cached(kind, types, codec, lanes, with_lanes(result, lanes), traits, *rest)
 
 
+def _on_device(types: Types) -> Types:
+    return jax.tree.map(lambda aval: aval.update(memory_space=jax.memory.Space.Device), types)
+
+
+def _placed(leaves: Tree, types: Types) -> Tree:
+    """Move results outside the operation, since JAX places them only by moves that it can see."""
+    return jax.tree.map(lambda leaf, aval: move(leaf, aval.memory_space), leaves, types)
+
+
 def _differentiable(leaves: Any, types: Types) -> tuple[Any, ...]:
     has_tangent = lambda aval: aval.to_tangent_aval().dtype != jax.dtypes.float0
     return tuple(leaf if has_tangent(aval) else None for leaf, aval in zip(leaves, types))
@@ -121,12 +131,14 @@ def _save_forward(*args: Any) -> Tree:
 
 def _save_backward(types: Types, _codec: Any, _store: Any, address: Any, cotangents: Tree) -> Tree:
     types = cotangent_types(_differentiable(types, types))
-    return (_transfer(Collect, types, None, (), types)(address, cotangents[1]),)
+    collect = _transfer(Collect, _on_device(types), None, (), _on_device(types))
+    return (_placed(collect(address, cotangents[1]), types),)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
 def _load(types: Types, codec: str | None, consume: bool, address: jax.Array, _code: Any) -> Tree:
-    return _transfer(Load, types, codec, address.shape[:-1], types, consume)(address)
+    load = _transfer(Load, _on_device(types), codec, address.shape[:-1], _on_device(types), consume)
+    return _placed(load(address), types)
 
 
 def _load_forward(types: Types, codec: Any, consume: bool, address: Any, code: Any) -> Tree:
