@@ -54,11 +54,15 @@ def _at_length(case: Case, steps: int, store: diskvjp.Store, rounds: int) -> Row
     loss, *args = case.build(steps)
     offloaded = diskvjp.offload(loss, store=store, memory=case.memory)
     wrapped = Program(jax.grad(offloaded), args)
-    row = {"steps": steps, "wrapped_bytes": wrapped.memory_bytes}
-    if hasattr(diskvjp, "explain"):
-        report = diskvjp.explain(offloaded, *args)
-        row["explained_share"] = report.memory_bytes / wrapped.memory_bytes
-        row["growing"] = [str(array) for array in report.growing]
+    report = diskvjp.explain(offloaded, *args)
+    row = {
+        "steps": steps,
+        "wrapped_bytes": wrapped.memory_bytes,
+        "explained_share": report.memory_bytes / wrapped.memory_bytes,
+        "loops": [f"{loop.source}: {loop.reason}" for loop in report.loops],
+        "taken": any(loop.taken for loop in report.loops),
+        "growing": [str(array) for array in report.growing],
+    }
     if rounds:
         plain = Program((jax.grad if case.reversible else jax.jacfwd)(loss), args)
         row |= _compare(plain, wrapped, store, rounds)

@@ -56,11 +56,13 @@ def _survey_misses(row: Row) -> Iterator[str]:
     if not long["wrapped_bytes"] < MOST_GROWTH * short["wrapped_bytes"]:
         yield f"memory grows {long['wrapped_bytes'] / short['wrapped_bytes']:.2f} times"
     for length in (short, long):
+        if not length["taken"]:
+            yield "no loop was taken"
         if "error" in length:
             yield from _gradient_misses(length)
-        if not abs(length.get("explained_share", 1) - 1) <= MOST_MISESTIMATE:
+        if not abs(length["explained_share"] - 1) <= MOST_MISESTIMATE:
             yield f"`explain` gives {length['explained_share']:.2f} of XLA's memory"
-    yield from (f"grows: {array}" for array in long.get("growing", ()))
+    yield from (f"grows: {array}" for array in long["growing"])
     yield from row["warnings"]
 
 
