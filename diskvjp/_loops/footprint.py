@@ -49,7 +49,9 @@ def footprint_of(loop: Loop, platform: str, budget_bytes: float) -> Footprint:
     hoisted = share([var.aval for var in set(variables(hoist.outvars)) & _made(hoist)])
 
     steps = [(parts.step, 1 / devices)]
-    if (adjoint := loop.gradient()) is not None:
+    adjoint = loop.gradient()
+    # A step that names the axis of a `vmap` can be traced only within it.
+    if adjoint is not None and adjoint.forward.traits.axis_names <= loop.traits.axis_names:
         steps.append((undo_step(adjoint, platform), loop.gradient_lanes / devices))
     likely = most = float(share(parts.stored_types))
     for step, scale in steps:

@@ -70,6 +70,7 @@ class Loop:
         cond: From `Inputs`, with no `xs`, to whether the loop goes on: in each lane, if `masked`.
         masked: Lanes stop at different steps, so the step takes `(alive, xs)` as its `xs`.
         lanes: The sizes of the `vmap`s that the step has been through, outermost first.
+        repeatable: False if it was not so before it was muted, which hides its effects.
         source: Its file and line, for messages.
         origin: The same object in all loops that transformations have made of one.
         gradient: For planning a taped loop: gives the largest `Adjoint` that may read its records,
@@ -84,6 +85,7 @@ class Loop:
     options: Options
     masked: bool = False
     lanes: tuple[int, ...] = ()
+    repeatable: bool = True
     source: str = ""
     origin: object = dataclasses.field(default_factory=object)
     gradient: Callable[[], Any] = lambda: None
@@ -96,14 +98,13 @@ class Loop:
 
     @functools.cached_property
     def traits(self) -> Traits:
-        traits = traits_of(self.step) | Traits(x64=self.options.x64)
+        traits = traits_of(self.step) | Traits(repeatable=self.repeatable, x64=self.options.x64)
         return traits | traits_of(self.cond) if self.cond else traits
 
     @memoized
     def muted(self) -> "Loop":
-        return dataclasses.replace(
-            self, step=self.step.muted(), cond=self.cond and self.cond.muted()
-        )
+        step, cond = self.step.muted(), self.cond and self.cond.muted()
+        return dataclasses.replace(self, step=step, cond=cond, repeatable=self.traits.repeatable)
 
     def stack(self, types: Tree) -> Tree:
         return stacked_types(types, self.length or 0)
@@ -281,11 +282,14 @@ def independent_part(loop: Loop, unknown: Inputs) -> Lifted[Loop] | None:
     unknown, reached = spread(reach, unknown)
     outputs, inputs = drop(types, reached), drop(loop.types, unknown)
     cond = loop.cond and loop.cond.muted().only(True)
-    if cond and not is_empty(keep(cond.in_types[0], unknown)):
+    if cond and not is_empty(keep(cond.in_types[0], unknown._replace(xs=()))):
         return None
     if not any(jnp.issubdtype(aval.dtype, jnp.inexact) for aval in jax.tree.leaves(outputs)):
         return None
-    step, cond = stage(step.only(mask_of(outputs)), inputs), cond and stage(cond, inputs)
+    step, cond = (
+        stage(step.only(mask_of(outputs)), inputs),
+        cond and stage(cond, inputs._replace(xs=())),
+    )
     return Lifted(
         dataclasses.replace(loop, step=step, cond=cond), mask_of(inputs), mask_of(outputs)
     )

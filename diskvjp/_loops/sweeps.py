@@ -15,6 +15,7 @@ sweep is replayed from the loop's inputs, and the backward sweep goes on where i
 JAX never transforms this code: it is traced only when an operation of `ops` is compiled.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -163,9 +164,10 @@ class Sweeps:
         steps = jnp.int32(loop.length) if self._trips is None else jnp.max(self._trips, initial=0)
         step = undo_step(adjoint, self._platform)
         # Lanes that took another branch of a `cond` have lost their inputs, and cannot be checked.
+        # They have another signature than the rest, or if there is no rest, no cotangents.
         ends = as_uniform(receipt.end)
         end = jnp.max(ends, initial=0)
-        is_whole = jnp.all(ends == end)
+        is_whole = jnp.all(ends == end) & (not self._lanes or as_uniform(_any_nonzero(cotangents)))
 
         def undo(at: Index, stored: Tree, back: Outputs) -> Outputs:
             xs = self._slices(self._args.xs, at)
@@ -382,6 +384,13 @@ class Sweeps:
 
 def _goes_on(state: _Forward, stop: Index) -> jax.Array:
     return state.at < stop if state.alive is None else (state.at < stop) & jnp.any(state.alive)
+
+
+def _any_nonzero(tree: Tree) -> jax.Array:
+    floats = [leaf for leaf in jax.tree.leaves(tree) if jnp.issubdtype(leaf.dtype, jnp.inexact)]
+    return functools.reduce(
+        jnp.logical_or, (jnp.any(leaf != 0) for leaf in floats), jnp.bool_(False)
+    )
 
 
 def _nan_unless(fine: jax.Array, value: jax.Array) -> jax.Array:

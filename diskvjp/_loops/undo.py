@@ -8,6 +8,7 @@ from .._tracing.trees import Tree, fill
 from .adjoint import Adjoint
 from .fusion import without_repeated_work
 from .loop import Inputs, Outputs
+from .shifts import concatenating_pads
 from .steps import take_apart
 from .updates import updating_in_place
 
@@ -33,5 +34,5 @@ def undo_step(adjoint: Adjoint, platform: str) -> Staged:
 
     saved_types = Saved(*parts.hoist.out_types, adjoint.forward.types.xs, parts.stored_types)
     step = stage(undo, adjoint.backward.in_types[0]._replace(consts=saved_types))
-    step = updating_in_place(flattened(step)).without_dead_code()
+    step = updating_in_place(concatenating_pads(flattened(step))).without_dead_code()
     return without_repeated_work(step, platform)

@@ -145,7 +145,9 @@ def rows_of(value: Any, span: Span | None, index: Any) -> Any:
     start = span.first_row(index)
     if isinstance(start, int):
         return jax.lax.slice_in_dim(value, start, start + span.width, axis=span.axis)
-    return jax.lax.dynamic_slice_in_dim(value, start, span.width, span.axis, False)
+    return jax.lax.dynamic_slice_in_dim(
+        value, start, span.width, span.axis, allow_negative_indices=False
+    )
 
 
 def is_plain(frames: Frames) -> bool:

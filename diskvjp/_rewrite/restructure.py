@@ -56,8 +56,8 @@ class Restructuring:
         function = _replacing(function, _is_by_lane, with_one_condition)
         try:
             function = self._without_trajectories(function)
-        except Exception:
-            _logger.info("offload leaves a trajectory as it is", exc_info=True)
+        except Exception:  # The program is right as it is, and `growth` will say what it keeps.
+            _logger.warning("offload could not rewrite a trajectory, and leaves it", exc_info=True)
         return _replacing(function, self._changes_inside, self._rebuilt)
 
     def _has_work(self, jaxpr: Jaxpr) -> bool:

@@ -14,7 +14,7 @@ from .._tracing import compat
 from .._tracing.interpreter import Values
 from .._tracing.jaxprs import variables
 from .._tracing.staged import Staged, stage
-from .._tracing.trees import Tree
+from .._tracing.trees import Tree, get_row
 from .frames import Frames, rows_of
 from .spans import Span
 
@@ -52,7 +52,7 @@ class Reader:
                 return jnp.expand_dims(in_step[leaf], 0)
             if leaf.span is None and isinstance(leaf.var, Var) and leaf.var in self._copies:
                 block = lax.div(row, np.int32(self._block))
-                return lax.dynamic_index_in_dim(self._copies[leaf.var], block, 0, False, False)
+                return get_row(self._copies[leaf.var], block)
             return rows_of(self._values.read(leaf.var), leaf.span, frame)
 
         return read

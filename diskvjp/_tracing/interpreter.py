@@ -1,7 +1,7 @@
 """Traces a function again, equation by equation, so that a pass can change some on the way."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
@@ -49,6 +49,29 @@ def interpret(function: Staged, args: Tree, rule: Rule) -> Tree:
 def retrace(function: Staged, rule: Rule) -> Staged:
     """Return the function with `rule(eqn, args)` in the place of each equation."""
     return stage(lambda *args: interpret(function, args, rule), *function.in_types)
+
+
+class Marked(NamedTuple):
+    """A value, and something that a pass knows about it."""
+
+    value: Any
+    mark: Any
+
+
+def retrace_marking(function: Staged, rule: Callable[..., Sequence[Any]]) -> Staged:
+    """As `retrace`, for a `rule(eqn, args, marks)` whose results may be `Marked`."""
+    marks: dict[Var, Any] = {}
+
+    def unmarking(eqn: JaxprEqn, args: list[Any]) -> list[Any]:
+        given = [None if isinstance(var, Literal) else marks.get(var) for var in eqn.invars]
+        results = [
+            each if isinstance(each, Marked) else Marked(each, None)
+            for each in rule(eqn, args, given)
+        ]
+        marks.update((var, each.mark) for var, each in zip(eqn.outvars, results))
+        return [each.value for each in results]
+
+    return retrace(function, unmarking)
 
 
 def flattened(function: Staged) -> Staged:

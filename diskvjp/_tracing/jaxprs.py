@@ -35,6 +35,10 @@ def variables(atoms: Any) -> list[Var]:
     return [atom for atom in atoms if not isinstance(atom, Literal)]
 
 
+def is_zero(atom: Any) -> bool:
+    return isinstance(atom, Literal) and not atom.aval.shape and bool(atom.val == 0)
+
+
 def map_equations(jaxpr: Jaxpr, change: Callable[[JaxprEqn], JaxprEqn]) -> Jaxpr:
     """Return `jaxpr` with its equations changed, or itself if none was."""
     eqns = [change(eqn) for eqn in jaxpr.eqns]

@@ -10,7 +10,7 @@ from . import compat
 from .jaxprs import all_equations, inner_jaxprs, op_of, outside_effects, without_effects
 from .staged import Staged, memoized
 
-_STATEFUL = ("buffer_callback", "rng_uniform")
+_STATEFUL = ("io_callback", "buffer_callback", "rng_uniform")
 _SIDE_EFFECTS = ("has_side_effect", "has_side_effects")
 _NO_COMMUNICATION = ("axis_index", "pvary")
 
