@@ -209,9 +209,9 @@ def choose_plan(
         (option for option in seconds if seconds[option] <= enough),
         key=lambda option: (
             option.checkpoints > 0,
+            is_free and _is_ragged(problem, option),
             max(written[option], is_free * _FEW_BYTES),
             option.strategy == "carries",
-            _is_ragged(problem, option),
             option.segment_length if option.strategy == "carries" else 0,
             seconds[option],
         ),
@@ -241,7 +241,8 @@ def _options(problem: Problem, strategy: str, segment_length: int | None) -> Ite
     if segment_length is not None:
         lengths = [min(segment_length, problem.length or segment_length)]
     else:
-        lengths = _part_lengths(steps)
+        divisors = (length for length in range(1, min(steps, 256) + 1) if steps % length == 0)
+        lengths = sorted({*_part_lengths(steps), *divisors})
     for length in lengths:
         if strategy != "carries":
             yield _Option("residuals", length, length)
@@ -254,7 +255,10 @@ def _options(problem: Problem, strategy: str, segment_length: int | None) -> Ite
 def _is_ragged(problem: Problem, option: _Option) -> bool:
     """A last segment or block of another length is more to compile."""
     steps = problem.length or 0
-    return bool(steps % option.segment_length or option.segment_length % option.tape_length)
+    is_odd = problem.in_pairs and option.tape_length % 2
+    return bool(
+        steps % option.segment_length or option.segment_length % option.tape_length or is_odd
+    )
 
 
 def _with_more_checkpoints(problem: Problem, option: _Option, spare_bytes: int) -> _Option:

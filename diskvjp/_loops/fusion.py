@@ -18,7 +18,7 @@ from .._tracing.primitives import ELEMENTWISE, MOVES
 from .._tracing.staged import Staged
 
 # What keeping an element costs, in elementwise operations.
-_COST_OF_KEEPING = 2
+_COST_OF_KEEPING = 3
 # For fewer elements, starting another kernel costs more than any repeats.
 _FEWEST_ELEMENTS = 4096
 

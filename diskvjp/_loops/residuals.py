@@ -19,7 +19,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from .._tracing.cost import operations_of
 from .._tracing.cuts import cheapest_cut
-from .._tracing.jaxprs import variables
+from .._tracing.jaxprs import part_of, variables
 from .._tracing.primitives import FUSIBLE, MOVES, REDUCTIONS
 from .._tracing.trees import size_bytes
 
@@ -27,6 +27,7 @@ from .._tracing.trees import size_bytes
 _OPERATIONS_PER_BYTE = 8
 # A value that XLA would have fused away costs more: storing it splits the forward step's fusion.
 _FUSED_PREMIUM = 1.5
+_OPERATIONS_PER_COPY = 12
 
 
 def is_cheap(eqn: JaxprEqn) -> bool:
@@ -48,7 +49,7 @@ def values_to_store(jaxpr: Jaxpr, free: Iterable[Var], residuals: Sequence[Any])
         keeping[var], passing[var] = _OPERATIONS_PER_BYTE * max(1, size_bytes(var.aval)), math.inf
         if eqn := makers.get(var):
             keeping[var] *= _FUSED_PREMIUM if _is_storable(var.aval) else math.inf
-            passing[var] = 1 + (0 if eqn.primitive.name in MOVES else operations_of(eqn))
+            passing[var] = 1 + _work_of(eqn)
             operands = [operand for operand in variables(eqn.invars) if operand not in at_hand]
             edges += [(operand, var) for operand in operands]
             waiting += operands
@@ -68,13 +69,14 @@ def rebuilding(jaxpr: Jaxpr, given: Sequence[Var], residuals: Sequence[Any]) -> 
             eqns.append(
                 eqn.replace(outvars=[Var(v.aval) if v in known else v for v in eqn.outvars])
             )
-    return jaxpr.replace(
-        invars=list(given),
-        outvars=list(residuals),
-        eqns=eqns[::-1],
-        effects=frozenset(),
-        debug_info=jaxpr.debug_info.with_unknown_names(),
-    )
+    return part_of(jaxpr, given, residuals, eqns[::-1])
+
+
+def _work_of(eqn: JaxprEqn) -> float:
+    name = eqn.primitive.name
+    if name in ("pad", "concatenate"):  # XLA mostly writes these out.
+        return _OPERATIONS_PER_COPY * operations_of(eqn)
+    return 0 if name in MOVES else operations_of(eqn)
 
 
 def _is_storable(aval: Any) -> bool:

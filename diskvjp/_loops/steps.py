@@ -1,16 +1,16 @@
 """A taped step taken apart into what is computed once, what is stored, and what is left out."""
 
 import dataclasses
-from typing import Any
 
 import jax
+from jax.extend.core import JaxprEqn, Var
 
 from .._bridge.lossy import LOSSY
-from .._tracing import compat
+from .._tracing import compat, jaxprs
 from .._tracing.cost import count_work
 from .._tracing.interpreter import flattened
 from .._tracing.jaxprs import forwarded_inputs, variables
-from .._tracing.staged import Staged, memoized, stage
+from .._tracing.staged import Staged, memoized
 from .._tracing.trees import (
     Mask,
     Tree,
@@ -35,13 +35,13 @@ _PAIRS_MOST_EQUATIONS = 100
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Parts:
-    """A step's residuals are constant, or follow from the few values that are stacked or written.
+    """A step's residuals follow from constants, `xs`, and the few values that are stored.
 
     Attributes:
         fixed: The inputs that no step changes: the constants, and what the carry passes through.
-        hoist: From those to `step`'s constants, and to the residuals that depend on them alone.
+        hoist: From those to `step`'s constants.
         step: The rest of the step. In the place of residuals it returns what must be stored.
-        rebuild: From `step`'s constants, `xs` and the stored values to the other residuals.
+        rebuild: From `step`'s constants, `xs` and the stored values to the residuals.
         needed: The leaves of the carry that stored values depend on, in this step or later.
         uncut_types: What `lax.scan` would stack for each step.
     """
@@ -69,7 +69,7 @@ class Parts:
 @memoized
 def take_apart(loop: Loop) -> Parts:
     fixed = _fixed_inputs(loop)
-    hoist, whole = _hoist(loop, fixed)
+    hoist, whole, constant = _hoist(loop, fixed)
     jaxpr, (types,) = whole.jaxpr, whole.in_types
     inputs = jax.tree.unflatten(jax.tree.structure(types), jaxpr.invars)
     outputs = jax.tree.unflatten(jax.tree.structure(whole.out_types), jaxpr.outvars)
@@ -77,7 +77,7 @@ def take_apart(loop: Loop) -> Parts:
         jax.tree.leaves((inputs.consts, inputs.xs)),
         jax.tree.leaves(outputs.residuals),
     )
-    at_hand = {*free, *jaxpr.constvars}
+    at_hand = {*free, *constant}
     uncut = [var for var in dict.fromkeys(variables(residuals)) if var not in at_hand]
     # An error in a stored value would be amplified by the differences that are taken of it.
     is_lossy = loop.options.compression in LOSSY
@@ -133,30 +133,43 @@ def _fixed_inputs(loop: Loop) -> Inputs:
     return Inputs(mask_of(types.consts), passed, nothing_of(types.xs))
 
 
-def _hoist(loop: Loop, fixed: Inputs) -> tuple[Staged, Staged]:
-    """Split a step into what the `fixed` inputs alone decide, and the rest, without calls."""
-    types, step = drop(loop.types, fixed), flattened(loop.step)
-    out_types = step.out_types._replace(carry=types.carry)
-    force = mask_of(out_types)._replace(
-        residuals=jax.tree.map(lambda _: False, out_types.residuals)
-    )
-    found = []
+def _hoist(loop: Loop, fixed: Inputs) -> tuple[Staged, Staged, set[Var]]:
+    """Split a step into what the `fixed` inputs alone decide, and the rest, without calls.
 
-    def hoisted(fixed_args: Inputs) -> tuple[Tree, Tree]:
-        def function(*leaves: Any) -> list[Any]:
-            args = fill(jax.tree.unflatten(jax.tree.structure(types), leaves), fixed_args)
-            return jax.tree.leaves(keep(step(args), out_types))
+    A broadcast stays in the rest, where it is never an array. Also return the variables of the
+    rest that are the same in every step.
+    """
+    step = flattened(loop.step).without_dead_code()
+    jaxpr = step.jaxpr
+    inputs = jax.tree.unflatten(jax.tree.structure(loop.types), jaxpr.invars)
+    outputs = jax.tree.unflatten(jax.tree.structure(step.out_types), jaxpr.outvars)
+    inputs, given = drop(inputs, fixed), jax.tree.leaves(keep(inputs, fixed))
+    outputs = outputs._replace(carry=drop(outputs.carry, fixed.carry))
+    constant, early = {*given, *jaxpr.constvars}, []
+    for eqn in jaxpr.eqns:
+        if not eqn.effects and constant.issuperset(variables(eqn.invars)):
+            constant.update(eqn.outvars)
+            early.append(eqn)
 
-        known, jaxpr, values = compat.evaluate_known(
-            function, jax.tree.leaves(types), jax.tree.leaves(force)
-        )
-        found.append(jaxpr)
-        return tuple(values), jax.tree.unflatten(jax.tree.structure(out_types), known).residuals
+    read, late = dict.fromkeys(variables(jax.tree.leaves(outputs))), []
+    for eqn in reversed(jaxpr.eqns):
+        is_early = bool(eqn.outvars) and eqn.outvars[0] in constant
+        if not is_early or (_spreads(eqn) and eqn.outvars[0] in read):
+            late.append(eqn)
+            read |= dict.fromkeys(variables(eqn.invars))
+    made = {var for eqn in late for var in eqn.outvars}
+    shared = tuple(var for var in read if var in constant and var not in made)
 
-    hoist = stage(hoisted, keep(loop.types, fixed))
-    shared_types, constant_types = hoist.out_types
-    out_types = out_types._replace(residuals=drop(out_types.residuals, constant_types))
-    return hoist, Staged(found[0], (), (types._replace(consts=shared_types),), out_types)
+    types = lambda tree: jax.tree.map(lambda var: var.aval, tree)
+    once = jaxprs.part_of(jaxpr, given, shared, early)
+    hoist = Staged(once, step.consts, (keep(loop.types, fixed),), types(shared))
+    inputs = inputs._replace(consts=shared)
+    rest = jaxprs.part_of(jaxpr, jax.tree.leaves(inputs), jax.tree.leaves(outputs), late[::-1], ())
+    return hoist.without_dead_code(), Staged(rest, (), (types(inputs),), types(outputs)), constant
+
+
+def _spreads(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name in ("broadcast_in_dim", "iota")
 
 
 def _rerun(step: Staged, needed: Mask, with_residuals: bool) -> Staged:

@@ -130,9 +130,7 @@ class Sweeps:
         self._parts = parts = take_apart(loop)
         self._platform = planned_platform()
         self._channel = open_channel(loop, plan, lanes, traits, warn_of_drift(loop, plan))
-        hoist = parts.hoist.muted() if again else parts.hoist
-        shared, self._constant_residuals = hoist(args._replace(xs=parts.fixed.xs))
-        self._shared = opaque_scalars(shared)
+        self._shared = opaque_scalars(parts.hoist(args._replace(xs=parts.fixed.xs)))
         self._trips = as_uniform(trips)
         self._writes_carries = plan.strategy == "carries"
         blocks = -(-plan.segment_length // plan.tape_length)
@@ -171,7 +169,7 @@ class Sweeps:
 
         def undo(at: Index, stored: Tree, back: Outputs) -> Outputs:
             xs = self._slices(self._args.xs, at)
-            saved = Saved(self._shared, self._constant_residuals, xs, stored)
+            saved = Saved(self._shared, xs, stored)
             carry, ys = step(Inputs(saved, back.carry, self._slices(cotangents.xs, at)))
             return Outputs(carry, set_row(back.ys, self._position(at), ys))
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from .._tracing.interpreter import flattened
 from .._tracing.staged import Staged, memoized, stage
-from .._tracing.trees import Tree, fill
+from .._tracing.trees import Tree
 from .adjoint import Adjoint
 from .fusion import without_repeated_work
 from .loop import Inputs, Outputs
@@ -17,7 +17,6 @@ class Saved(NamedTuple):
     """All that a backward step reads, apart from cotangents."""
 
     shared: Tree
-    constant_residuals: Tree
     xs: Tree
     stored: Tree
 
@@ -30,9 +29,9 @@ def undo_step(adjoint: Adjoint, platform: str) -> Staged:
     def undo(args: Inputs) -> Outputs:
         saved = args.consts
         rebuilt = parts.rebuild(saved.shared, saved.xs, saved.stored)
-        return adjoint.backward(args._replace(consts=fill(saved.constant_residuals, rebuilt)))
+        return adjoint.backward(args._replace(consts=rebuilt))
 
-    saved_types = Saved(*parts.hoist.out_types, adjoint.forward.types.xs, parts.stored_types)
+    saved_types = Saved(parts.hoist.out_types, adjoint.forward.types.xs, parts.stored_types)
     step = stage(undo, adjoint.backward.in_types[0]._replace(consts=saved_types))
     step = updating_in_place(concatenating_pads(flattened(step))).without_dead_code()
     return without_repeated_work(step, platform)

@@ -40,6 +40,14 @@ def _rule(eqn: JaxprEqn, args: list[Any], marks: list[Any]) -> list[Any]:
         other, updates = (args[1], marks[0]) if marks[0] else (args[0], marks[1])
         total = functools.reduce(lambda array, update: update(array), updates, other)
         return [compat.with_weak_type(total, jax.typeof(dense).weak_type)]
+    if name == "pad" and is_zero(eqn.invars[1]) and _SMALL * args[0].size <= dense.size:
+        config = eqn.params["padding_config"]
+        if all(min(pads) >= 0 for pads in config):
+            window = [
+                slice(low, size - high, gap + 1)
+                for (low, high, gap), size in zip(config, dense.shape)
+            ]
+            return [Marked(dense, (lambda array: array.at[tuple(window)].add(args[0]),))]
     is_small = lambda update: marks[0] == () and _SMALL * update.size <= dense.size
     if name == "dynamic_update_slice" and is_small(args[1]):
         return [Marked(dense, (lambda array: _add_at(array, args[1], args[2:]),))]

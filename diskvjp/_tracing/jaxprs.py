@@ -45,6 +45,20 @@ def map_equations(jaxpr: Jaxpr, change: Callable[[JaxprEqn], JaxprEqn]) -> Jaxpr
     return jaxpr if all(a is b for a, b in zip(eqns, jaxpr.eqns)) else jaxpr.replace(eqns=eqns)
 
 
+def part_of(
+    jaxpr: Jaxpr, inputs: Any, outputs: Any, eqns: list[JaxprEqn], constvars: Any = None
+) -> Jaxpr:
+    """Return a jaxpr of some of this one's equations, with its constants unless others are given."""
+    return jaxpr.replace(
+        invars=list(inputs),
+        outvars=list(outputs),
+        eqns=eqns,
+        effects=frozenset().union(*(eqn.effects for eqn in eqns)),
+        debug_info=jaxpr.debug_info.with_unknown_names(),
+        **({} if constvars is None else {"constvars": list(constvars)}),
+    )
+
+
 def forwarded_inputs(jaxpr: Jaxpr) -> list[int | None]:
     """Return, for each output that is just an input, that input's position."""
     origins: dict[int, int | None] = {id(var): at for at, var in enumerate(jaxpr.invars)}

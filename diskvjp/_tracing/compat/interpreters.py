@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import jax
-from jax.extend import linear_util
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive, Var, set_current_trace
 from jax.interpreters import mlir
 from jax.interpreters import partial_eval as pe
@@ -35,32 +34,6 @@ def register_dead_code_rule(
     """`rule(used, eqn)` returns which arguments are used, and what is left of the equation."""
     # Newer JAX passes one more argument in between.
     pe.dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])
-
-
-def evaluate_known(
-    function: Callable[..., Sequence[Any]], unknown_types: Sequence[Any], force: Sequence[bool]
-) -> tuple[list[Any], Jaxpr, list[Any]]:
-    """Compute now what `function` can compute without its arguments, looking inside `jit` too.
-
-    Returns:
-        Its outputs, with `None` for the unknown ones and for those in `force`; a jaxpr that
-        computes these from some values and the arguments; and those values.
-    """
-    info = jax.api_util.debug_info("diskvjp", function, unknown_types, {})
-    jaxpr, outputs, values = pe.trace_to_jaxpr_nounits(
-        linear_util.wrap_init(function, debug_info=info),
-        [pe.PartialVal.unknown(aval) for aval in unknown_types],
-        instantiate=list(force),
-    )
-    jaxpr = Jaxpr(
-        [],
-        [*jaxpr.constvars, *jaxpr.invars],
-        jaxpr.outvars,
-        jaxpr.eqns,
-        jaxpr.effects,
-        jaxpr.debug_info.with_unknown_names(),
-    )
-    return [output.get_known() for output in outputs], jaxpr, list(values)
 
 
 def register_split_rule(
