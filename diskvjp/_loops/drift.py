@@ -20,6 +20,7 @@ from .._tracing.trees import Tree
 from .loop import Loop
 
 _MOST_LEAVES = 4
+_MOST_ELEMENTS = 2**13
 _TOLERANCE = 1e-3
 _LOSSY_TOLERANCE = 0.3
 _ROUNDINGS = 30
@@ -28,7 +29,7 @@ _ROUNDINGS = 30
 def signature_of(carry: Tree) -> jax.Array:
     """Sum, over the largest leaves, the log of the norm and the cosine with a random direction."""
     total = jnp.float32(0)
-    for leaf in _largest(carry):
+    for leaf in map(_thinned, _largest(carry)):
         x = (leaf.real + leaf.imag if jnp.iscomplexobj(leaf) else leaf).astype(np.float32)
         norm = jnp.sqrt(jnp.sum(x * x))
         along = jnp.sum(jnp.where(_coin_flips(x), x, -x))
@@ -65,6 +66,14 @@ def warn_of_drift(loop: Loop, plan: Plan) -> Callable[[float], None]:
 def _largest(carry: Tree) -> list[jax.Array]:
     floats = [leaf for leaf in jax.tree.leaves(carry) if jnp.issubdtype(leaf.dtype, jnp.inexact)]
     return sorted(floats, key=lambda leaf: -leaf.size)[:_MOST_LEAVES]
+
+
+def _thinned(leaf: jax.Array) -> jax.Array:
+    """Return evenly spaced rows of a large leaf, unless that would move data between devices."""
+    if leaf.size <= _MOST_ELEMENTS or jax.typeof(leaf).sharding.mesh.size > 1:
+        return leaf
+    axis = int(np.argmax(leaf.shape))
+    return lax.slice_in_dim(leaf, 0, None, leaf.size // _MOST_ELEMENTS | 1, axis)
 
 
 def _coin_flips(like: jax.Array) -> jax.Array:
