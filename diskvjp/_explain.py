@@ -22,6 +22,7 @@ from ._rewrite.weights import weight_of
 from ._sizes import format_size
 from ._tracing import compat
 from ._tracing.cost import operations_of
+from ._tracing.interpreter import staged_of
 from ._tracing.jaxprs import all_equations, inner_jaxprs
 from ._tracing.trees import shapes_of
 
@@ -113,7 +114,8 @@ def explain(
     with rehearsal.running():
         closed, count = _trace(fun, args)
         memory_bytes = _gradient_bytes(closed, count)
-    survey = _Survey(rehearsal, memory_bytes, growing=growing_arrays(closed.jaxpr))
+    live = staged_of(closed).without_dead_code().jaxpr
+    survey = _Survey(rehearsal, memory_bytes, growing=growing_arrays(live))
     survey.visit(closed.jaxpr)
     growing = sorted(survey.growing, key=lambda array: -array.size_bytes)
     return Report(survey.loops, memory_bytes, survey.stored_bytes, survey.seconds, growing)
@@ -157,14 +159,17 @@ def _trace(fun: Callable[..., Any], args: tuple[Any, ...]) -> tuple[ClosedJaxpr,
 
     def on_arrays(*arrays: Any) -> list[Any]:
         given = dict(zip(traced, arrays, strict=True))
-        result = fun(*structure.unflatten([given.get(at, leaf) for at, leaf in enumerate(leaves)]))
+        result = fun(
+            *jax.tree.unflatten(structure, [given.get(at, leaf) for at, leaf in enumerate(leaves)])
+        )
         loss, rest = (
             result if isinstance(result, tuple | list) and len(result) == 2 else (result, ())
         )
         if not is_float(loss) or jnp.shape(loss) or jnp.iscomplexobj(loss):
+            found = jax.tree.map(_described, result)
             raise TypeError(
-                "explain takes a function that returns a real scalar, or one and auxiliary results, "
-                f"as jax.grad does. This one returns {jax.tree.map(_described, result)!s:.200}."
+                "explain takes a function that returns a real scalar, or one and auxiliary "
+                f"results, as jax.grad does. This one returns {found!s:.200}."
             )
         return [loss, *(leaf for leaf in jax.tree.leaves(rest) if isinstance(leaf, jax.Array))]
 

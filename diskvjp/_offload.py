@@ -149,6 +149,7 @@ class _Rewriter:
                 "checkpointed loop, but not Python loops, loops under another custom_vjp or "
                 "custom_jvp, or loops with refs or stateful callbacks.",
             )
+        function = function.without_dead_code()
         for array in growing_arrays(function.jaxpr):
             if array.size_bytes > min(_NOTABLE_BYTES, _NOTABLE_SHARE * budget):
                 advice = (

@@ -1,8 +1,11 @@
 """`offload` on functions that were written without diskvjp in mind."""
 
+import collections
+import dataclasses
 import functools
 import inspect
 import logging
+import types
 
 import exponax
 import flax.linen as nn
@@ -150,17 +153,60 @@ def test_closed_over_tracers(offload, store):
         assert_close(jax.grad(loss, 1)(offload, 1.1), jax.grad(loss, 1)(lambda f: f, 1.1))
 
 
-def test_an_argument_that_was_changed_in_place_is_traced_again(offload, store):
-    class Settings:
-        pass
+@dataclasses.dataclass(slots=True, unsafe_hash=True)
+class Slotted:
+    length: int
 
+
+def holders_of_a_length():
+    """Yield an argument, how to read a length from it, and how to change that in place."""
+    slotted, cell, queue, array = Slotted(9), [9], collections.deque([9]), np.array([9])
+    kind, deep = type("Settings", (), {"length": 9}), types.SimpleNamespace(array=array)
+    yield slotted, lambda s: s.length, lambda n: setattr(slotted, "length", n)
+    yield lambda: cell[0], lambda s: s(), lambda n: cell.__setitem__(0, n)
+    yield queue, lambda s: s[0], lambda n: queue.__setitem__(0, n)
+    yield kind, lambda s: s.length, lambda n: setattr(kind, "length", n)
+    yield deep, lambda s: int(s.array[0]), array.fill
+
+
+def test_an_argument_that_was_changed_in_place_is_seen(offload, store):
+    loss = lambda p, read, settings: steps(p, jnp.ones(3), read(settings)).sum()
+    gradient = jax.grad(offload(loss))
+    for settings, read, change in holders_of_a_length():
+        for length in (9, 12):
+            change(length)
+            with uses(store):
+                assert_close(gradient(1.1, read, settings), jax.grad(loss)(1.1, read, settings))
+
+
+def test_a_trace_that_is_the_same_is_not_compiled_again(offload, caplog):
+    loss = lambda p, settings: jax.nn.relu(steps(p, jnp.ones(3), settings.length)).sum()
+    gradient, settings = jax.grad(offload(loss)), Slotted(9)
+    gradient(1.1, settings)
+    with jax.log_compiles():
+        gradient(1.2, settings)
+        assert "Compiling" not in caplog.text
+        gradient(1.2, Slotted(10))
+    assert "Compiling" in caplog.text
+
+
+def test_a_custom_rule_that_reads_a_changed_setting_is_seen(offload):
     def loss(p, settings):
-        traces.append(1)
-        return steps(p, jnp.array(settings.grid["start"]), settings.length).sum()
+        scaled = jax.custom_vjp(lambda x: x)
+        scaled.defvjp(lambda x: (x, None), lambda _, g: (settings.length * g,))
+        return scaled(steps(p, jnp.ones(3), 9)).sum()
 
-    settings, traces, gradient = Settings(), [], jax.grad(offload(loss))
-    settings.grid, settings.itself = {"start": np.ones(3)}, settings
-    for settings.length, start in [(9, 1), (12, 1), (12, 2), (12, 2)]:
-        settings.grid["start"][:] = start
-        with uses(store):
-            assert_close(gradient(1.1, settings), jax.grad(loss)(1.1, settings))
+    gradient, settings = jax.grad(offload(loss)), Slotted(1)
+    for settings.length in (1, 5):
+        assert_close(gradient(1.1, settings), jax.grad(loss)(1.1, settings))
+
+
+def test_changes_to_an_argument_reach_the_caller(offload):
+    def loss(p, state):
+        state["calls"] += 1
+        state["log"].append(p * 2)
+        del state["once"]
+        return steps(p, jnp.ones(3), 9).sum()
+
+    ours, plain = ({"calls": jnp.int32(0), "log": [], "once": jnp.ones(2)} for _ in range(2))
+    assert_close((offload(loss)(PARAMS, ours), ours), (loss(jnp.array(PARAMS), plain), plain))

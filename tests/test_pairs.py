@@ -1,6 +1,7 @@
 """A cheap step that shifts a large carry runs two at a time, and gives the same gradients."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -39,7 +40,8 @@ def gradient(scan):
 
 
 def in_pairs(function, model):
-    return "optimization_barrier" in function.lower(model).as_text()
+    """A barrier on the carry's key can only be the one between the two steps of a pair."""
+    return bool(re.search(r"optimization_barrier.*tensor<2xui32>", function.lower(model).as_text()))
 
 
 @pytest.mark.parametrize("segment_length, reverse", [(4, False), (5, True)])
@@ -72,8 +74,11 @@ def test_a_replay_serves_a_sweep_in_pairs(disk_scan, store):
 
 def test_other_loops_take_single_steps(disk_scan):
     def in_place(model):
-        step = lambda u, _: (u + model * jnp.sin(u), None)
-        return disk_scan(step, model, length=13)[0].sum()
+        def step(carry, _):
+            key, draw = jax.random.split(carry[1])
+            return (carry[0] + model * jnp.sin(carry[0]) * jax.random.uniform(draw), key), None
+
+        return disk_scan(step, (model, jax.random.key(0)), length=13)[0][0].sum()
 
     assert not in_pairs(jax.jit(jax.grad(in_place)), LARGE)
     assert not in_pairs(gradient(disk_scan), LARGE[:100])

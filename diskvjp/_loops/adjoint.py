@@ -21,9 +21,12 @@ import warnings
 from typing import Any, NamedTuple
 
 import jax
+from jax.extend.core import JaxprEqn
 from jax.lax import scan
 
+from .._tracing import compat
 from .._tracing.interpreter import flattened
+from .._tracing.jaxprs import all_equations, op_of
 from .._tracing.staged import Staged, memoized, stage
 from .._tracing.trees import (
     Mask,
@@ -185,6 +188,39 @@ def dual_adjoint(
     return _paired(forward.value, backward.value), forward, backward
 
 
+@memoized
+def by_forward_rules(adjoint: Adjoint, moving: Inputs, moving_back: Inputs) -> Adjoint:
+    """Return the pair with the values that it has while it is being differentiated again.
+
+    A custom rule whose arguments the first derivative did not move is still there, and if the
+    second one moves them, its forward rule runs in the place of its function.
+    """
+
+    def values(step: Staged, moved: Inputs) -> Staged:
+        if is_empty(moved) or not _has_custom_rules(step):
+            return step
+        pushed = step.jvp((moved,))
+        function = lambda args: pushed((args,), zeros(pushed.in_types[1]))[0]
+        return stage(function, *step.in_types).without_dead_code()
+
+    _, forward, backward = dual_adjoint(adjoint, moving, moving_back)
+    step = values(adjoint.forward.step, forward.inputs)
+    back_step = values(adjoint.backward, backward.inputs)
+    if step is not adjoint.forward.step:
+        return _paired(dataclasses.replace(adjoint.forward, step=step), back_step)
+    return adjoint if back_step is adjoint.backward else Adjoint(adjoint.forward, back_step)
+
+
+def _has_custom_rules(step: Staged) -> bool:
+    def is_custom(eqn: JaxprEqn) -> bool:
+        if op := op_of(eqn):
+            return hasattr(op.innermost, "loop") and _has_custom_rules(op.innermost.loop.step)
+        kinds = compat.Kind.CUSTOM_JVP, compat.Kind.CUSTOM_VJP
+        return compat.kind_of(eqn) in kinds and not compat.is_jax_rule(eqn)
+
+    return any(map(is_custom, all_equations(step.jaxpr)))
+
+
 def _paired(forward: Loop, backward: Staged) -> Adjoint:
     """Return the pair, for a forward loop that no other backward step will read."""
     loop = dataclasses.replace(forward, gradient=lambda: adjoint, gradient_lanes=1)
@@ -209,10 +245,11 @@ def reversed_adjoint(
         dp, c̄[t], x̄[t]  =  (∂(F, B∘F)/∂(p, c, x))ᵀ (c̄[t+1], b'[t], z'[t])
 
     Nothing assumes a symmetric Hessian, which a custom rule that scales its cotangent would break.
-    The new forward step takes `(p, (c, b'), (x, w, z'))`, and the new backward carry is `(b, c̄, p̄)`.
+    The new forward step takes `(p, (c, b'), (x, w, z'))`. The new backward carry is `(b, c̄, p̄)`.
     """
     _, forward, backward = dual_adjoint(adjoint, moving, moving_back)
     step, back_step = adjoint.forward.step.muted(), adjoint.backward.muted()
+    ruled = by_forward_rules(adjoint, moving, moving_back)
     types, (back_types,) = adjoint.forward.types, back_step.in_types
     moving, linear = forward.inputs, backward.inputs._replace(consts=nothing_of(back_types.consts))
 
@@ -232,7 +269,7 @@ def reversed_adjoint(
     own_types = cotangent_types(keep(types, reached))
 
     def transposed(back_args: Inputs, pull: Outputs) -> Inputs:
-        function = lambda moved: keep(back_step(fill(moved, back_args)), pull)
+        function = lambda moved: keep(ruled.backward.muted()(fill(moved, back_args)), pull)
         pulled = jax.vjp(function, keep(back_args, linear))[1](pull)[0]
         return pulled._replace(carry=or_zeros(pulled.carry, pull_types.carry))
 
@@ -243,7 +280,7 @@ def reversed_adjoint(
 
     def new_forward(args: Inputs) -> Taped:
         (carry, pull_carry), (xs, back_xs, pull_ys) = args.carry, args.xs
-        outputs = step(Inputs(args.consts, carry, xs))
+        outputs = ruled.forward.step.muted()(Inputs(args.consts, carry, xs))
         back_args = Inputs(outputs.residuals, nothing_of(back_types.carry), back_xs)
         pulled = transpose(back_args, Outputs(pull_carry, pull_ys))
         return Taped((outputs.carry, pulled.carry), pulled.xs, args)
@@ -258,8 +295,8 @@ def reversed_adjoint(
             back = back_step(Inputs(outputs.residuals, back_carry, back_xs))
             return (keep(outputs.carry, own_carry), keep(back, pull_types)), back.carry
 
-        _, pullback, next_carry = jax.vjp(both, keep(own_args, reached), has_aux=True)
-        (pulled,) = pullback((own_carry, Outputs(pull_carry, pull_ys)))
+        _, pullback, next_carry = jax.vjp(both, keep(own_args, moving), has_aux=True)
+        pulled = keep(pullback((own_carry, Outputs(pull_carry, pull_ys)))[0], reached)
         sums = add(sums, pulled.consts)
         return Outputs((next_carry, pulled.carry, sums), pulled.xs)
 

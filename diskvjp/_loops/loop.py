@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.lax import scan, select, while_loop
 
+from .._tracing.interpreter import flattened
 from .._tracing.staged import Axis, Staged, leading_axes, memoized, stage
 from .._tracing.traits import Traits, traits_of
 from .._tracing.trees import (
@@ -146,16 +147,17 @@ def spread(reach: Callable[[Inputs], Any], marked: Inputs) -> tuple[Inputs, Any]
 def write_only(step: Staged) -> Mask:
     """Return the large leaves of the carry that the step fills and nothing reads: its buffers."""
     carry, outputs = step.in_types[0].carry, mask_of(step.out_types[:2])
+    lean = functools.cache(lambda: flattened(step).muted())
     leaves = jax.tree.leaves(carry)
     sizes = [size_bytes(aval) for aval in leaves]
 
     def is_buffer(at: int) -> bool:
         leaf = mask_from(carry, [other == at for other in range(len(leaves))])
         others = nothing_of(step.out_types)._replace(carry=drop(outputs[0], leaf), ys=outputs[1])
-        if not is_empty(keep(step.muted().only(others).in_types[0].carry, leaf)):
+        if not is_empty(keep(lean().only(others).in_types[0].carry, leaf)):
             return False
         alone = nothing_of(step.out_types)._replace(carry=leaf)
-        return not is_empty(drop(step.muted().only(alone).in_types[0].carry, leaf))
+        return not is_empty(drop(lean().only(alone).in_types[0].carry, leaf))
 
     largest = sorted(range(len(leaves)), key=lambda at: -sizes[at])[:_MOST_BUFFERS]
     found = {at for at in largest if sizes[at] >= _LEAST_BUFFER_BYTES and is_buffer(at)}

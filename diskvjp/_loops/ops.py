@@ -44,6 +44,7 @@ from .._tracing.trees import (
 from .adjoint import (
     Adjoint,
     adjoint_of,
+    by_forward_rules,
     dual_adjoint,
     reverse_in_memory,
     reversed_adjoint,
@@ -127,7 +128,7 @@ class Plain(_OnLoop):
         return differentiate(self, args, tangents, moved, primal, together, record, transposed)
 
     def batch(self, axis: Axis, types: Tree, batched: Mask) -> Batching:
-        # As a loop of its own if it can be, so that lanes which share a constant share its cotangent.
+        # As a loop of its own if it can be: lanes that share a constant then share its cotangent.
         if not diverges(self.loop, axis, batched[0]):
             loop = batched_loop(self.loop, axis, batched[0], False)
         elif shares_much(self.loop, axis, batched[0]):
@@ -264,8 +265,7 @@ class Backward(_OnLoop):
         def together(args: Tree, tangents: Tree) -> tuple[Outputs, Outputs]:
             both = _with_tangents(args[0], tangents[0], forward.inputs)
             both_back = _with_tangents(args[2], tangents[2], back.inputs._replace(consts=()))
-            receipt = Receipt(NO_RUN, args[1].trips, np.uint32(0))
-            return unpair(backward(dual)(both, receipt, both_back))
+            return unpair(backward(dual)(both, _no_run(args[1]), both_back))
 
         def transposed(args: Tree, _: Tree, cotangents: Outputs) -> Tree:
             if twice := reversed_adjoint(self.adjoint, moving, moving_back, mask_of(cotangents)):
@@ -275,7 +275,12 @@ class Backward(_OnLoop):
                 pulled, pulled_back = reverse_in_memory(self.adjoint, both, masks, cotangents)
             return pulled, nothing_of(args[1]), pulled_back
 
-        primal = lambda args: self(*args)
+        def primal(args: Tree) -> Outputs:
+            ruled = by_forward_rules(self.adjoint, moving, moving_back)
+            if ruled.forward is self.loop:
+                return backward(ruled)(*args)
+            return backward(ruled)(args[0], _no_run(args[1]), args[2])
+
         record = lambda args: (primal(args), ())
         rules = primal, together, record, transposed
         return differentiate(self, args, tangents, back.outputs, *rules)
@@ -321,6 +326,11 @@ def recorder(loop: Loop) -> Record:
     ticket, end = varying(jax.typeof(NO_RUN)), varying(jax.typeof(np.uint32(0)))
     trips = loop.cond and loop.cond.out_types.update(dtype=np.dtype(np.int32), weak_type=False)
     return Record(loop, Receipt(ticket, trips, end))
+
+
+def _no_run(receipt: Receipt) -> Receipt:
+    """Return a receipt with which a backward sweep records for itself."""
+    return Receipt(NO_RUN, receipt.trips, np.uint32(0))
 
 
 def _with_tangents(args: Inputs, tangents: Inputs, moving: Inputs) -> Inputs:

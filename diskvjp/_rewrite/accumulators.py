@@ -44,7 +44,7 @@ class Accumulator:
         raise NotImplementedError
 
     def measure(self, *frames: jax.Array) -> Tree:
-        """Return what one frame contributes. This may be skipped for a frame that does not count."""
+        """Return what one frame contributes. It may be skipped for one that does not count."""
         return frames[0]
 
     def add(self, state: Tree, part: Tree, row: Any, counts: Any) -> Tree:

@@ -59,15 +59,17 @@ def take_loops(jaxpr: Jaxpr, options: Options) -> tuple[Jaxpr, list[Decision]]:
         share = max(_LEAST_SHARE, 1 - total_weight(rewritten) / options.memory_bytes)
         chooser.decisions.clear()
         rewritten = chooser.rewrite(jaxpr, _Place(dataclasses.replace(options, memory_share=share)))
-    for decision in chooser.decisions:
-        if not decision.taken:
-            _reasons_to_leave.update(dict.fromkeys(inner_jaxprs(decision.eqn), decision.reason))
     return rewritten, chooser.decisions
 
 
 def reason_left(eqn: JaxprEqn) -> str | None:
     """Return why `offload` left a loop, if it has seen it."""
     return next(filter(None, map(_reasons_to_leave.get, inner_jaxprs(eqn))), None)
+
+
+def _left(eqn: JaxprEqn, reason: str) -> JaxprEqn:
+    _reasons_to_leave.update(dict.fromkeys(inner_jaxprs(eqn), reason))
+    return eqn
 
 
 class _Place(NamedTuple):
@@ -107,12 +109,12 @@ class _Chooser:
             inner_options = dataclasses.replace(options, memory_share=options.memory_share / 2)
             inside = _Place(inner_options, 1, True)
         elif place.cover or compat.as_loop(eqn) is None:
-            return eqn
+            return _left(eqn, decision.reason)
         else:
             inside = place._replace(repeats=place.repeats * (compat.length_of(eqn) or 1))
         eqn = compat.map_inner_jaxprs(eqn, lambda inner: self.rewrite(inner, inside))
         if not decision.taken:
-            return eqn
+            return _left(eqn, decision.reason)
         return disk_equation(eqn, dataclasses.replace(options, reason=decision.reason))
 
     def _decide(self, eqn: JaxprEqn, place: _Place) -> Decision:

@@ -70,7 +70,7 @@ def _what_to_keep(function: Staged, trajectory: Trajectory) -> dict[Var, Accumul
             needed += operands
     costs: dict[Var, float] = {var: size_bytes(var.aval) for var in stacks}
     for var, way in ways.items():
-        costs[var] = way.size_bytes * (var not in tilings or is_large(var, tilings[var].axis))
+        costs[var] = way.size_bytes * (var not in tilings or is_large(var, *tilings[var][:2]))
     sources = dict.fromkeys(stacks, math.inf)
     unsunk = {var: cost if var in stacks else math.inf for var, cost in costs.items()}
 
@@ -88,7 +88,7 @@ def _what_to_keep(function: Staged, trajectory: Trajectory) -> dict[Var, Accumul
 
 
 class _Loop:
-    """The scan with accumulators in its carry, and the last few outputs that shifts in time need."""
+    """The scan with accumulators in its carry, and the recent outputs that shifts need."""
 
     def __init__(
         self, trajectory: Trajectory, accumulators: list[Accumulator], kept: set[Var]

@@ -10,10 +10,10 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 from jax.extend.core import JaxprEqn
 
 from .._tracing import compat
-from .._tracing.interpreter import interpret, staged_of
 from .._tracing.primitives import MOVES
 
 _NAME = "checkpointed-no-vjp"
@@ -40,9 +40,9 @@ def opened(eqn: JaxprEqn, args: Sequence[Any]) -> Sequence[Any]:
     rest = [each for each in body.jaxpr.eqns if not is_move(each)] if body else []
     if body and len(rest) == 1 and _NAME in str(rest[0].source_info.name_stack):
         # The loop should be reported at the line that called for it, not at Equinox's own.
-        line = lambda each: each.source_info.replace(traceback=eqn.source_info.traceback)
-        rule = lambda each, args: compat.bind(each.replace(source_info=line(each)), args)
-        return interpret(staged_of(body), tuple(args), rule)
+        return jax.core.eval_jaxpr(
+            compat.as_called(body.jaxpr, eqn, always=True), body.consts, *args
+        )
     warnings.warn(
         f"diskvjp.offload does not know the form that this version of Equinox gives the loop at "
         f"{compat.source_of(eqn)}, so it keeps its own checkpoints, in memory. Upgrade diskvjp, or "

@@ -86,7 +86,7 @@ class Framer:
             if span is None or (var in self._stacks and span.axis != 0):
                 raise MixesError
             return Frames(var, span) if var in self._stacks else self.made(var, span)
-        if span and var in self._makers and is_large(var, span.axis):
+        if span and var in self._makers and is_large(var, span.axis, span.width):
             try:
                 return self.made(var, span)
             except (MixesError, StraddlesError):
@@ -107,8 +107,8 @@ class _BodyFramer(Framer):
         return Frames(var, None, lambda _, *args: compat.bind(eqn, args)[which], operands, eqn)
 
 
-def is_large(var: Any, axis: int = 0) -> bool:
-    size, rows = size_bytes(var.aval), shape_of(var)[axis]
+def is_large(var: Any, axis: int = 0, rows_per_step: int = 1) -> bool:
+    size, rows = size_bytes(var.aval), shape_of(var)[axis] // rows_per_step
     return size >= min(_LARGE_BYTES, _LARGE_ROW_BYTES * max(1, rows))
 
 
@@ -191,9 +191,7 @@ def _custom_jvp(eqn: JaxprEqn, _: int, span: Span) -> Recipe:
     if body is None or len(eqn.outvars) > 1 or not _is_pure(eqn) or compat.has_symbolic_zeros(eqn):
         raise MixesError
     spans, primal = _framewise(staged_of(body), span)
-    moving = [
-        at for at, var in enumerate(eqn.invars) if jnp.issubdtype(var.aval.dtype, jnp.inexact)
-    ]
+    moving = [at for at, var in enumerate(body.in_avals) if jnp.issubdtype(var.dtype, jnp.inexact)]
 
     def pushed(args: Any, tangents: Any) -> Any:
         given = lambda *some: [dict(zip(moving, some)).get(at, arg) for at, arg in enumerate(args)]

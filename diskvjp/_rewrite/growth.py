@@ -81,7 +81,7 @@ class _Graph:
             operands, kind = list(map(name, eqn.invars)), compat.kind_of(eqn)
             if kind in CONTAINERS:
                 for inner in inner_jaxprs(eqn):
-                    results = self._add(inner, operands[kind is Kind.COND :])
+                    results = self._add(compat.as_called(inner, eqn), operands[kind is Kind.COND :])
                     names.update(zip(eqn.outvars, results))
                 continue
             results = [Var(var.aval) for var in eqn.outvars]

@@ -35,7 +35,7 @@ def with_one_condition(eqn: JaxprEqn, args: Sequence[Any]) -> Sequence[Any]:
     consts, init, _ = loop.group(args)
     cond, body, split = staged_of(loop.cond), staged_of(loop.body), loop.cond_consts
     rank = len(cond.out_types[0].shape)
-    layouts = [_lane_axes(loop.body.jaxpr, loop.carry, axis) for axis in range(rank)]
+    layouts: list[Any] = [_lane_axes(loop.body.jaxpr, loop.carry, axis) for axis in range(rank)]
 
     def step(state: Any) -> Any:
         alive, carry = state

@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn
 
 from .._tracing import compat
 from .._tracing.interpreter import Values
-from .._tracing.jaxprs import all_equations, variables
+from .._tracing.jaxprs import all_equations, op_of, variables
 from .._tracing.staged import Staged, stage
 from .._tracing.trees import Tree
 from .trajectory import Trajectory
@@ -37,11 +37,7 @@ def run_again(function: Staged, trajectory: Trajectory) -> Staged | None:
 
 
 def _can_run_twice(eqn: JaxprEqn) -> bool:
-    """A custom backward rule need not be linear, so two cotangents may not be sent through apart."""
+    """A custom backward rule need not be linear, so two cotangents may not go through it apart."""
     inside = (each for jaxpr in compat.inner_jaxprs(eqn) for each in all_equations(jaxpr))
-    known = (compat.Kind.OTHER, compat.Kind.CUSTOM_VJP)
-    holds_rule = lambda each: (
-        compat.kind_of(each) in known
-        and each.primitive.name.startswith(("custom_vjp", "call_hi", "diskvjp"))
-    )
-    return not eqn.effects and not any(map(holds_rule, inside))
+    is_opaque = lambda each: op_of(each) or compat.kind_of(each) is compat.Kind.CUSTOM_VJP
+    return not eqn.effects and not any(map(is_opaque, inside))

@@ -22,7 +22,7 @@ from .axes import is_threefry, link_to, links_of, replaced, resized, shape_of
 
 
 class Span(NamedTuple):
-    """`count` frames of an array. Frame `i` is `width` rows of `axis`, from `start + stride * i`."""
+    """`count` frames, of which number `i` is `width` rows of `axis`, from `start + stride * i`."""
 
     axis: int
     start: int
@@ -51,7 +51,7 @@ class Tiling(NamedTuple):
 
 
 class Recipe(NamedTuple):
-    """`make(i, *frames)` gives frame `i`, from a span of some operands, or all of one for `None`."""
+    """`make(i, *frames)` gives frame `i`, from a span of each operand, or all of it for `None`."""
 
     operands: Sequence[tuple[Any, Span | None]]
     make: Callable[..., Any]
@@ -199,7 +199,7 @@ def _matching_axis(shape: Sequence[int], axis: int, other: Sequence[int]) -> int
     """Return the last axis of `other` with as many elements' worth of axes before it."""
     before = math.prod(shape[:axis])
     found = [at for at in range(len(other)) if math.prod(other[:at]) == before]
-    return found[-1] if found and math.prod(shape) else None
+    return found[-1] if found and 0 not in shape else None
 
 
 def _iota(eqn: JaxprEqn, _: int, span: Span) -> Recipe:

@@ -1,6 +1,5 @@
 """Follows a scan's stacked outputs forward, as far as each frame needs only a few steps."""
 
-import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -127,7 +126,7 @@ class Trajectory:
         timed = [(at, tiling) for at, tiling in timed if tiling]
         for which, var in enumerate(eqn.outvars if timed else ()):
             found = [_tiling_after(eqn, at, which, tiling) for at, tiling in timed]  # type: ignore[arg-type]
-            if None not in found and math.prod(shape_of(var)):
+            if None not in found and 0 not in shape_of(var):
                 yield var, max(filter(None, found), key=lambda tiling: tiling.width)
 
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Var
+from jax.lax import scan
 
 from .._tracing import compat
 from .._tracing.interpreter import Values
@@ -67,7 +68,7 @@ def all_steps(length: int) -> Span:
 
 
 def counted_scan(
-    eqn: JaxprEqn, step: Callable[[jax.Array, Tree, Tree], Tree], init: Tree, xs: Tree
+    eqn: JaxprEqn, step: Callable[..., Tree], init: Tree, xs: Tree
 ) -> tuple[Tree, Tree]:
     """Scan as `eqn` does, with `step(row, carry, slices)`, where `row` is that of its outputs."""
     loop = compat.as_loop(eqn)
@@ -79,7 +80,7 @@ def counted_scan(
 
     start = np.int32(loop.length - 1 if loop.reverse else 0), init
     with compat.at_line_of(eqn):
-        (_, carry), ys = _scan(counting, start, xs, loop.length, loop.reverse, loop.unroll)
+        (_, carry), ys = scan(counting, start, xs, loop.length, loop.reverse, loop.unroll)
     return carry, ys
 
 
@@ -126,7 +127,3 @@ def _is_small_float(leaf: Frames) -> bool:
         return False
     aval = leaf.var.aval
     return jnp.issubdtype(aval.dtype, jnp.inexact) and aval.size <= _MOST_COPIED_ELEMENTS
-
-
-# Bound now, so that a user may set `jax.lax.scan` to a disk loop.
-_scan = lax.scan

@@ -1,4 +1,4 @@
-"""Which loops can be taken, and their *weight*: an estimate, from shapes, of what JAX would keep."""
+"""Which loops can be taken, and their *weight*: what JAX would keep, judged by shapes."""
 
 from collections.abc import Iterator
 from typing import Any

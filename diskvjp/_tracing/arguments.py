@@ -7,6 +7,7 @@ guesses. With any other argument the function is traced again.
 import dataclasses
 import enum
 import functools
+import operator
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -56,7 +57,7 @@ class Static:
 
 def is_fixed(value: Any, depth: int = 20) -> bool:
     """Return whether nothing about the value can ever change, apart from a function's globals."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind in _SCALARS or isinstance(value, enum.Enum | np.number | np.bool_ | np.dtype):
         return True
     if callable(value) and _is_from_a_library(value):
@@ -67,7 +68,7 @@ def is_fixed(value: Any, depth: int = 20) -> bool:
         parts = list(value)
     elif kind is types.FunctionType and not value.__closure__ and not value.__dict__:
         parts = [value.__defaults__, *(value.__kwdefaults__ or {}).values()]
-    elif dataclasses.is_dataclass(kind) and kind.__dataclass_params__.frozen and kind.__hash__:
+    elif getattr(getattr(kind, "__dataclass_params__", None), "frozen", False):
         fields = dataclasses.fields(kind)
         parts = [getattr(value, field.name) if field.compare else [] for field in fields]
     else:
@@ -162,22 +163,23 @@ def _children(node: Any) -> dict[Any, Any]:
 
 def _are_alike(first: Tree, second: Tree) -> bool:
     """Some nodes make new containers for their children each time that they are flattened."""
-    (leaves, structure), (others, same) = jax.tree.flatten(first), jax.tree.flatten(second)
-    return structure == same and all(a is b for a, b in zip(leaves, others))
+    structures = {jax.tree.structure(first), jax.tree.structure(second)}
+    return len(structures) == 1 and all(map(operator.is_, *map(jax.tree.leaves, (first, second))))
 
 
 def _is_from_a_library(value: Any) -> bool:
     """Functions and classes of Python, NumPy and JAX hold nothing of the user's."""
     module, name = getattr(value, "__module__", None) or "", getattr(value, "__qualname__", None)
     if isinstance(value, np.ufunc | jax.numpy.ufunc):
-        name, module = value.__name__, "numpy" if hasattr(np, value.__name__) else ""
+        name = getattr(value, "__name__", "")
+        return any(getattr(library, name, None) is value for library in (np, jax.numpy))
     is_global = isinstance(name, str) and "." not in name
     return is_global and module.partition(".")[0] in _LIBRARIES
 
 
 def _node_data(structure: PyTreeDef) -> Iterator[Any]:
     kind, data = structure.node_data() or (None, None)
-    yield tuple(data) if kind is dict else None if isinstance(data, type) else data
+    yield tuple(data or ()) if kind is dict else None if isinstance(data, type) else data
     for child in structure.children():
         yield from _node_data(child)
 

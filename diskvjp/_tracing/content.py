@@ -50,7 +50,7 @@ def content_of(jaxpr: Jaxpr) -> Hashable:
             params = body, body.jaxpr.debug_info.func_src_info
         return eqn.primitive, key(params), key(eqn.ctx)
 
-    def key(value: Any) -> Hashable:
+    def key(value: Any) -> Any:
         if isinstance(value, ClosedJaxpr):
             return Jaxpr, number(value.jaxpr), *map(key, value.consts)
         if isinstance(value, Jaxpr):

@@ -1,5 +1,6 @@
 """Traces a function again, equation by equation, so that a pass can change some on the way."""
 
+import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -85,7 +86,8 @@ def inlined(function: Staged, wanted: Callable[[JaxprEqn], Any] = compat.is_inli
 
     def rule(eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
         if wanted(eqn) and (body := compat.body_of(eqn)) is not None:
-            return interpret(staged_of(body), tuple(args), rule)
+            called = dataclasses.replace(staged_of(body), jaxpr=compat.as_called(body.jaxpr, eqn))
+            return interpret(called, tuple(args), rule)
         return compat.bind(eqn, args)
 
     return retrace(function, rule) if any(map(wanted, function.jaxpr.eqns)) else function

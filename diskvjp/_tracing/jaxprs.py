@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from . import compat
@@ -36,7 +37,7 @@ def variables(atoms: Any) -> list[Var]:
 
 
 def is_zero(atom: Any) -> bool:
-    return isinstance(atom, Literal) and not atom.aval.shape and bool(atom.val == 0)
+    return isinstance(atom, Literal) and not np.shape(atom.val) and bool(atom.val == 0)
 
 
 def map_equations(jaxpr: Jaxpr, change: Callable[[JaxprEqn], JaxprEqn]) -> Jaxpr:
@@ -48,7 +49,7 @@ def map_equations(jaxpr: Jaxpr, change: Callable[[JaxprEqn], JaxprEqn]) -> Jaxpr
 def part_of(
     jaxpr: Jaxpr, inputs: Any, outputs: Any, eqns: list[JaxprEqn], constvars: Any = None
 ) -> Jaxpr:
-    """Return a jaxpr of some of this one's equations, with its constants unless others are given."""
+    """Return a jaxpr of some of this one's equations, by default with its constants."""
     return jaxpr.replace(
         invars=list(inputs),
         outvars=list(outputs),

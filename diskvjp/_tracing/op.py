@@ -18,7 +18,19 @@ from jax.interpreters import ad, batching, mlir
 from . import compat
 from .staged import Axis, memoized, stage
 from .traits import Traits
-from .trees import Mask, Tree, aligned, fill, is_empty, keep, mask_from, mask_of, or_zeros, types_of
+from .trees import (
+    Mask,
+    Tree,
+    aligned,
+    drop,
+    fill,
+    is_empty,
+    keep,
+    mask_from,
+    mask_of,
+    or_zeros,
+    types_of,
+)
 
 _platform: contextvars.ContextVar[str | None] = contextvars.ContextVar("platform", default=None)
 
@@ -147,8 +159,14 @@ class Vmapped(Op):
 
         moved_types = jax.tree.map(lambda aval: aval.to_tangent_aval(), self.op.out_types)
         inputs = self.inputs, keep(self.inputs, tangents)
-        results, moved = over_lanes(self.axis, lane, inputs, (self.outputs,) * 2)(args, tangents)
-        return results, keep(moved, found[0])
+        everything = mask_of(self.out_types)
+        results, moved = over_lanes(self.axis, lane, inputs, (self.outputs, everything))(
+            args, tangents
+        )
+        # Every tangent gets lanes, though they are all equal if its value has none.
+        moved, axes = keep(moved, found[0]), lane_axes(drop(found[0], self.outputs))
+        first = lambda tangent, axis: jax.lax.index_in_dim(tangent, 0, axis, keepdims=False)
+        return results, fill(jax.tree.map(first, keep(moved, axes), axes), moved)
 
     def batch(self, axis: Axis, types: Tree, batched: Mask) -> Batching:
         if not self.fused:

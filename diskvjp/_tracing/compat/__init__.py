@@ -3,6 +3,7 @@
 from .equations import (
     Kind,
     LoopEquation,
+    as_called,
     as_loop,
     at_line_of,
     bind,
@@ -45,6 +46,7 @@ from .interpreters import (
 __all__ = [
     "Kind",
     "LoopEquation",
+    "as_called",
     "as_loop",
     "at_line_of",
     "barriers_stop_fusion",

@@ -14,7 +14,7 @@ import enum
 import itertools
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -85,10 +85,10 @@ class LoopEquation(NamedTuple):
     reverse: bool = False
     unroll: int = 1
 
-    def group(self, leaves: Sequence[Any]) -> tuple[Any, Any, Any]:
+    def group(self, leaves: Iterable[Any]) -> tuple[Any, Any, Any]:
         """Sort the arguments, or things that go with them, into constants, carry and `xs`."""
-        leaves, end = tuple(leaves), self.consts + self.carry
-        return leaves[: self.consts], leaves[self.consts : end], leaves[end:]
+        items, end = tuple(leaves), self.consts + self.carry
+        return items[: self.consts], items[self.consts : end], items[end:]
 
 
 def kind_of(eqn: JaxprEqn) -> Kind:
@@ -230,7 +230,7 @@ def narrow_while(
 ) -> JaxprEqn:
     """Return a while loop with only the flagged arguments, given jaxprs that ignore the others."""
     pick = lambda leaves, *flags: list(itertools.compress(leaves, itertools.chain(*flags)))
-    params = {"cond_nconsts": sum(cond_consts), "body_nconsts": sum(body_consts)}
+    params: dict[str, Any] = {"cond_nconsts": sum(cond_consts), "body_nconsts": sum(body_consts)}
     for name, jaxpr, consts in [
         ("cond_jaxpr", cond, cond_consts),
         ("body_jaxpr", body, body_consts),
@@ -300,6 +300,14 @@ def with_weak_type(value: jax.Array, weak_type: bool) -> jax.Array:
     return lax.convert_element_type_p.bind(value, **settings)
 
 
+def as_called(jaxpr: Jaxpr, call: JaxprEqn, always: bool = False) -> Jaxpr:
+    """Return a called jaxpr with the line of the call for all its equations, if it is JAX's own."""
+    if not always and _JAX_FOLDER not in (jaxpr.debug_info.func_src_info or ""):
+        return jaxpr
+    line = lambda eqn: eqn.source_info.replace(traceback=call.source_info.traceback)
+    return jaxpr.replace(eqns=[eqn.replace(source_info=line(eqn)) for eqn in jaxpr.eqns])
+
+
 def at_line_of(eqn: JaxprEqn) -> Any:
     """Return a context in which new equations seem to come from this one's line."""
     names = source_info_util.current_name_stack() + eqn.source_info.name_stack
@@ -307,7 +315,7 @@ def at_line_of(eqn: JaxprEqn) -> Any:
 
 
 def source_of(eqn: JaxprEqn) -> str:
-    """Return `"file.py:12"`, the innermost line outside JAX and diskvjp that led to it or to here."""
+    """Return `"file.py:12"`, the last line outside JAX and diskvjp that led to it, or here."""
     for info in (eqn.source_info, source_info_util.current()):
         for frame in reversed(source_info_util.summarize(info, 24).splitlines()):
             found = re.fullmatch(r"(.*?):(\d+)(:\d+)? \(.*\)", frame)

@@ -1,0 +1,134 @@
+"""What follows a loop, or comes before it, runs inside it: the same gradient, in flat memory."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from checks import assert_close, uses
+from jax import lax
+
+import diskvjp
+
+SIZE, STEPS = 16, 40
+SENSORS = np.array([1, 5, 11])
+MATRIX = np.cos(np.arange(SIZE * SIZE, dtype=np.float32)).reshape(SIZE, SIZE) / SIZE
+RATE = np.linspace(0.8, 1.2, SIZE, dtype=np.float32)
+START = np.linspace(0.1, 0.9, SIZE, dtype=np.float32)
+OBSERVED = np.sin(np.arange(STEPS * SIZE, dtype=np.float32)).reshape(STEPS, SIZE)
+
+
+def rollout(rate, xs=None, length=STEPS, start=START, **settings):
+    def step(u, x):
+        u = jnp.sin(rate * jnp.roll(u, 1) + 0.3 * u + (0 if x is None else x))
+        return u, u
+
+    return lax.scan(step, start, xs, length, **settings)[1]
+
+
+def intervals(rate):
+    interval = lambda u, _: (lambda ys: (ys[-1], ys))(rollout(rate, length=STEPS // 4, start=u))
+    return lax.scan(interval, START, length=4)[1].reshape(STEPS, SIZE)
+
+
+def with_first(ys):
+    return jnp.concatenate([START[None], ys])
+
+
+def unread_nan(rate, _):
+    """The first three frames are negative, and are cut off before their root is taken."""
+    ys = rollout(rate) + jnp.where(jnp.arange(STEPS) < 3, -9.0, 2.0)[:, None]
+    return jnp.sqrt(ys[3:] * rate).sum()
+
+
+def noise(seed=0):
+    keys = jax.random.split(jax.random.key(seed), STEPS)
+    return jax.vmap(lambda key: jax.random.normal(key, [SIZE]))(keys)
+
+
+FLAT = {
+    "sensors": lambda p, d: ((rollout(p)[:, SENSORS] - d[:, :3]) ** 2).mean(),
+    "spectra": lambda p, d: (abs(jnp.fft.rfft(rollout(p))) * d[:, :9]).sum(),
+    "matrix, time last": lambda p, d: jax.nn.softplus(MATRIX @ rollout(p).T - d.T).sum(),
+    "mapped": lambda p, d: lax.map(lambda u: jnp.convolve(u, p[:3]).var(), rollout(p)) @ d[:, 0],
+    "first frame, shifted": lambda p, d: (jnp.diff(with_first(rollout(p)), axis=0) * d).sum(),
+    "strided, reversed": lambda p, d: (rollout(p, reverse=True)[3::4] * d[::-4]).sum(),
+    "picked": lambda p, d: (rollout(p)[jnp.array([7, 2, 7, -1])] * d[:4]).sum() + rollout(p)[-1, 0],
+    "extremes with ties": lambda p, d: jnp.round(rollout(p), 1).max() + (rollout(p) * d).min(0) @ p,
+    "mean over time": lambda p, d: (rollout(p).mean(0) ** 2).sum(),
+    "contracted": lambda p, d: jnp.einsum("ti,tj->ij", rollout(p), d).var(),
+    "vmapped": lambda p, d: (jax.vmap(rollout)(jnp.stack([p, p / 2]))[:, 1:] * d[1:]).sum(),
+    "intervals": lambda p, d: jnp.linalg.norm((intervals(p) - d).ravel()),
+    "behind a checkpoint": lambda p, d: (jax.checkpoint(jax.jit(rollout))(p) * d).sum(),
+    "unread NaN": unread_nan,
+    "noise": lambda p, d: rollout(
+        p, noise() * p[0] + jax.random.uniform(jax.random.key(1), d.shape)
+    )[-1].sum(),
+    "two layers": lambda p, d: (rollout(p / 2, jnp.tanh(rollout(p) @ MATRIX)) * d).sum(),
+    "twins": lambda p, d: ((rollout(p) - rollout(d[0] / 9 + 1)) ** 2).sum(),
+    "variance, by a second run": lambda p, d: rollout(p).var(),
+}
+
+
+def largest_temporary(function, *args):
+    """Return the most elements in an array that the traced function makes, outside its loops."""
+
+    def sizes(jaxpr):
+        for eqn in jaxpr.eqns:
+            yield from (var.aval.size for var in eqn.outvars)
+            for inner in jax.extend.core.jaxprs_in_params(eqn.params):
+                yield from sizes(inner)
+
+    return max(sizes(jax.make_jaxpr(function)(*args).jaxpr))
+
+
+@pytest.mark.parametrize("name", FLAT)
+def test_no_trajectory_is_left(name, store):
+    memory = 16_000 if "second run" in name else None
+    ours = diskvjp.offload(FLAT[name], store=store, memory=memory, segment_length=8)
+    both = lambda loss: jax.jit(jax.value_and_grad(loss, (0, 1)))(RATE, OBSERVED)
+    with uses(store):
+        assert_close(both(ours), both(FLAT[name]))
+    assert largest_temporary(ours, RATE, OBSERVED) <= SIZE * SIZE
+
+
+@pytest.mark.parametrize("mix", [functools.partial(jnp.sort, axis=0), lambda x: jnp.fft.fft(x.T)])
+def test_only_the_sensors_are_stacked_for_what_mixes_frames(mix, store):
+    loss = lambda p: (
+        (abs(mix(jnp.exp(rollout(p))[:, SENSORS])).ravel() ** 2) @ OBSERVED.ravel()[:120]
+    )
+    ours = diskvjp.offload(loss, store=store)
+    with uses(store):
+        assert_close(jax.grad(ours)(RATE), jax.grad(loss)(RATE))
+    assert largest_temporary(ours, RATE) == STEPS * len(SENSORS)
+
+
+def test_a_custom_backward_rule_sees_the_whole_trajectory(store):
+    unit = jax.custom_vjp(lambda x: x)
+    unit.defvjp(lambda x: (x, None), lambda _, g: (g / jnp.linalg.norm(g),))
+    loss = lambda p: (unit(rollout(p)) * OBSERVED).sum()
+    with uses(store):
+        assert_close(jax.grad(diskvjp.offload(loss, store=store))(RATE), jax.grad(loss)(RATE))
+
+
+def test_a_long_sum_is_as_accurate_as_a_reduction(store):
+    def loss(weight, start):
+        ys = lax.scan(lambda u, _: (u, u + 0), start, length=300_000)[1]
+        return (weight * jnp.sin(ys)).sum()
+
+    ours = jax.value_and_grad(diskvjp.offload(loss, store=store), (0, 1))
+    with uses(store):
+        value, (gradient, _) = ours(jnp.float32(2), jnp.float32(0.1))
+        exact = 300_000 * np.float64(np.sin(np.float32(0.1)))
+        assert float(value) == pytest.approx(2 * exact, rel=1e-6)
+    assert float(gradient) == pytest.approx(exact, rel=2e-5)
+
+
+def test_what_still_grows_is_named_once(store):
+    loss = lambda p, _: jnp.sort(rollout(p, length=4000), axis=0)[9].sum()
+    ours = diskvjp.offload(loss, store=store, memory="256kB")
+    with pytest.warns(UserWarning, match=r"250.0 KiB at test_trajectories.py:\d+.*sort") as seen:
+        for variant in (1, 2):
+            jax.eval_shape(lambda p, variant=variant: ours(p, variant), RATE)
+    assert len(seen) == 1

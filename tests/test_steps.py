@@ -1,0 +1,129 @@
+"""What becomes of a step: what is stored, how much memory it takes, and the loops that run it."""
+
+import functools
+import random
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from checks import PARAMS, assert_close, assert_matches, loss_through, temporary_bytes, uses
+from jax import lax
+
+import diskvjp
+from diskvjp._loops import sweeps
+
+MIB = 2**20
+scan = diskvjp.scan_with_disk_residuals
+
+
+def all_pairs(x):
+    d = x[None] - x[:, None]
+    return x + 1e-3 * jnp.sum(d * (jnp.sum(d * d, -1, keepdims=True) + 1) ** -1.5, 1)
+
+
+def test_residuals_that_follow_cheaply_are_not_stored(store):
+    x = jnp.cos(jnp.arange(48.0)).reshape(16, 3)
+    loss = lambda scan, x: scan(lambda x, _: (all_pairs(x), None), x, None, 6)[0].var()
+    ours = functools.partial(scan, store=store, strategy="residuals")
+    with uses(store) as counts:
+        assert_close(jax.grad(loss, 1)(ours, x), jax.grad(loss, 1)(lax.scan, x))
+    assert counts.bytes_written == 6 * x.nbytes
+
+
+def test_residuals_repeat_no_dear_operation_and_no_callback(store):
+    def step(u, _):
+        u = u * jax.pure_callback(np.cos, u, lax.stop_gradient(u))
+        return jnp.tanh(jnp.sort(u) * jnp.cumsum(u)), None
+
+    loss = lambda u: scan(step, u, length=8, store=store, strategy="residuals")[0].sum()
+    _, pullback = jax.vjp(loss, PARAMS)
+    backward = jax.jit(lambda pullback: pullback(1.0)).lower(pullback).as_text()
+    assert backward.count("stablehlo.sort") == 1  # That of a replay.
+
+
+def test_a_stencil_with_barriers_rows_and_sensors(disk_scan, store):
+    """Large enough for each pass over the backward step to act."""
+
+    def loss(scan, args):
+        model, table = args
+
+        def step(u, at):
+            flux = model * u * (jnp.roll(u, 1, 0) + jnp.roll(u, -1, 1))
+            u = u + 0.1 * (flux - jnp.roll(flux, -1, 0)) + table[at] * table[at // 2, 0]
+            return u, (u[3, ::4], u[at, jnp.array([1, 5])])
+
+        return sum((ys**2).sum() for ys in scan(step, model, jnp.arange(7))[1])
+
+    model = jnp.cos(jnp.arange(4096.0)).reshape(64, 64)
+    make = lambda scan: jax.jit(jax.grad(functools.partial(loss, scan)))
+    assert_matches(make, disk_scan, store, (model, model / 9))
+
+
+def generated_step(rng):
+    slopes = [
+        lambda u, w: jnp.roll(u, 1, 0) * (jnp.roll(u, -1, 1) - u),
+        lambda u, w: jnp.tanh(u @ w),
+        lambda u, w: jnp.fft.irfft2(jnp.fft.rfft2(u * u) / 2),
+        lambda u, w: jnp.exp(-u * w) / (1 + jnp.sum(u * u, 0)),
+        lambda u, w: jnp.sin(u[:, :, None] * w[0, :4]).sum(-1),
+    ]
+    chosen, stages = rng.sample(slopes, rng.randint(1, 2)), rng.choice([1, 2, 4])
+
+    def step(u, w):
+        k = total = 0
+        for _ in range(stages):
+            k = sum(slope(u + 0.01 * k, w) for slope in chosen)
+            total += k
+        return u + 0.01 * total
+
+    return jax.checkpoint(step) if rng.random() < 0.3 else step
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_generated_steps_keep_to_their_budgets(seed, store):
+    rng = random.Random(seed)
+    step, field = generated_step(rng), jax.ShapeDtypeStruct((128, 128), np.float32)
+    memory, strategy = rng.randint(4, 9) * MIB, rng.choice(["auto", "carries", "residuals"])
+    ours = functools.partial(scan, store=store, memory=memory, strategy=strategy)
+    loss = lambda w: ours(lambda u, _: (step(u, w), None), w, None, 2000)[0].sum()
+    assert temporary_bytes(jax.grad(loss), field) <= memory + 128 * 128 * 4
+
+
+@pytest.mark.parametrize("shape", ["nested", "in turn"])
+def test_one_budget_holds_for_all_the_loops_of_a_function(shape, store):
+    run = lambda u: lax.scan(lambda u, _: (jnp.sin(u * jnp.roll(u, 1)), None), u, length=400)[0]
+    loss = {
+        "nested": lambda u: lax.scan(lambda u, _: (run(u), None), u, length=400)[0].sum(),
+        "in turn": lambda u: (run(run(u)) + run(2 * u)).sum(),
+    }[shape]
+    ours = jax.grad(diskvjp.offload(loss, store=store, memory=2 * MIB))
+    assert temporary_bytes(ours, jnp.ones(2**13)) <= 2 * MIB
+
+
+def test_a_table_that_is_only_read_does_not_count(store):
+    def loss(rate, table):
+        step = lambda u, k: (jnp.sin(u * rate) + table[k % len(table), :256], None)
+        return scan(step, jnp.ones(256), jnp.arange(2000), store=store, memory=MIB)[0].sum()
+
+    table = jax.ShapeDtypeStruct((4000, 4000), np.float32)
+    assert temporary_bytes(jax.grad(loss), 0.9, table) <= MIB
+
+
+def test_a_budget_that_a_step_cannot_meet_warns_with_the_figure(store):
+    step = lambda x, _: (all_pairs(x), None)
+    loss = lambda x: scan(step, x, length=100, store=store, memory="100kB")[0].sum()
+    with pytest.warns(RuntimeWarning, match=r"test_steps.py:\d+ needs about [\d.]+ MiB"):
+        jax.jit(jax.grad(loss)).lower(jnp.ones((256, 3)))
+
+
+def test_on_an_accelerator_every_loop_of_steps_has_a_fixed_length(disk_scan, store, monkeypatch):
+    monkeypatch.setattr(sweeps, "planned_platform", lambda: "cuda")
+    ours = functools.partial(disk_scan, segment_length=7)
+    make = lambda scan: jax.jit(jax.grad(loss_through(scan, 19)))
+    assert_matches(make, ours, store, PARAMS)
+    counts = re.findall(
+        r'known_trip_count":{"n":"(\d+)"', make(ours).lower(PARAMS).compile().as_text()
+    )
+    assert counts.count("7") == counts.count("5") >= 3
