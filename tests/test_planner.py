@@ -109,8 +109,9 @@ def test_a_plan_predicts_the_gradient(options, store, caplog):
     memory = temporary_bytes(gradient, model)
     assert memory <= (MIB if options["memory"] == "1MiB" else 600_000)
     assert plan.device_bytes == pytest.approx(memory, rel=0.2)
-    plain = temporary_bytes(jax.grad(functools.partial(loss, lax.scan)), model)
-    assert plan.scan_bytes == pytest.approx(plain, rel=0.2)
+    _, pullback = jax.vjp(functools.partial(loss, lax.scan), model)
+    kept = sum(leaf.nbytes for leaf in jax.tree.leaves(pullback))
+    assert plan.scan_bytes == pytest.approx(kept, rel=0.02)
 
 
 def test_recomputed_steps_are_counted_exactly(store):

@@ -61,12 +61,11 @@ class Revolve:
 
             def hop(climb: tuple[Index, Tree, _Point]) -> tuple[Index, Tree, _Point]:
                 top, stack, here = climb
+                # The first hop writes what is there already, which spares a branch.
+                stack = set_row(stack, top, here)
                 block = here.block + self._stride(goal + 1 - here.block, self._slots - top)
                 there = _Point(block, advance(here.carry, here.block, block))
-                new_top = top + (block < goal).astype(np.int32)
-                # A loop of one trip or none, since a branch would copy the stack.
-                push = lambda _, stack: set_row(stack, new_top, there)
-                return new_top, fori_loop(top, new_top, push, stack), there
+                return top + (block < goal).astype(np.int32), stack, there
 
             top -= (get_row(stack.block, top) > goal).astype(np.int32)
             climb = top, stack, get_row(stack, top)
