@@ -15,7 +15,7 @@ from jax import P, lax
 
 from .._store import LOSSLESS, Layout, Leaf
 from .._tracing import compat
-from .._tracing.trees import Tree, from_physical, to_physical
+from .._tracing.trees import Tree, from_physical, moved_to, to_physical
 from . import lossy
 from .callback import HostFunction
 from .marks import as_uniform, insulate, retype, shard_like
@@ -65,7 +65,7 @@ class RecordType:
             arrays = [part for some in parts for part in some]
             return self.shards.call(function, result_types, *args, *arrays)
 
-        leaves = [move(leaf, jax.memory.Space.Device) for leaf in jax.tree.leaves(tree)]
+        leaves = [moved_to(leaf, jax.memory.Space.Device) for leaf in jax.tree.leaves(tree)]
         if self.shards.is_automatic:
             leaves = list(map(insulate, leaves))
         return self.shards.on_each(local, (P(), self._specs), P())(args, leaves)
@@ -92,7 +92,7 @@ class RecordType:
 
         results, values = self.shards.on_each(local, (P(),), (P(), self._specs))(args)
         tree = retype(jax.tree.unflatten(jax.tree.structure(self._types), values), self._types)
-        tree = jax.tree.map(lambda leaf, aval: move(leaf, aval.memory_space), tree, self._types)
+        tree = jax.tree.map(lambda leaf, aval: moved_to(leaf, aval.memory_space), tree, self._types)
         return results, tree if like is None else jax.tree.map(shard_like, tree, like)
 
     def _split(self, leaf: Any, outer_ndim: int) -> list[jax.Array]:
@@ -118,11 +118,6 @@ class RecordType:
         real, half = jax.ShapeDtypeStruct(aval.shape, jnp.finfo(aval.dtype).dtype), len(parts) // 2
         halves = parts[:half], parts[half:]
         return lax.complex(*(lossy.restore(some, real, outer_ndim) for some in halves))
-
-
-def move(leaf: Any, space: Any) -> Any:
-    """A callback takes and gives arrays in device memory, whatever their place in the program."""
-    return leaf if jax.typeof(leaf).memory_space == space else jax.device_put(leaf, space)
 
 
 def _narrow(leaf: Leaf) -> Leaf:

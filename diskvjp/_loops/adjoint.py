@@ -18,7 +18,7 @@ never an array: `0 * inf` in a part of `L` that no cotangent reaches would be a 
 import dataclasses
 import functools
 import warnings
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 from jax.extend.core import JaxprEqn
@@ -37,6 +37,7 @@ from .._tracing.trees import (
     is_empty,
     keep,
     mask_of,
+    moved_to,
     nothing_of,
     or_zeros,
     tangent_types,
@@ -78,12 +79,12 @@ def taped(loop: Loop, moving: Inputs) -> Tape:
         residuals, structure = jax.tree.flatten(linear)
         found.append((structure, [jax.typeof(residual).memory_space for residual in residuals]))
         # A checkpoint's policy may have sent some to the host, where no tape can be.
-        on_device = (_moved_to(jax.memory.Space.Device, residual) for residual in residuals)
+        on_device = (moved_to(residual, jax.memory.Space.Device) for residual in residuals)
         return Taped(outputs.carry, outputs.ys, tuple(on_device))
 
     def linear(residuals: Tree, tangents: Inputs) -> Outputs:
         structure, spaces = found[0]
-        return jax.tree.unflatten(structure, list(map(_moved_to, spaces, residuals)))(tangents)
+        return jax.tree.unflatten(structure, list(map(moved_to, residuals, spaces)))(tangents)
 
     staged = stage(step, loop.types)
     types = staged.out_types.residuals, tangent_types(keep(loop.types, moving))
@@ -98,10 +99,6 @@ def taped(loop: Loop, moving: Inputs) -> Tape:
 
     forward = dataclasses.replace(loop, step=staged, gradient=largest, gradient_lanes=1)
     return Tape(forward, linear_map)
-
-
-def _moved_to(space: Any, value: jax.Array) -> jax.Array:
-    return value if jax.typeof(value).memory_space == space else jax.device_put(value, space)
 
 
 def _without_buffers(loop: Loop, step: Staged, linear: Staged) -> tuple[Staged, Staged]:

@@ -6,6 +6,7 @@ the step is compiled by itself and XLA is asked.
 """
 
 import logging
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -66,9 +67,12 @@ def footprint_of(loop: Loop, platform: str, budget_bytes: float) -> Footprint:
 @memoized
 def _ask_xla(step: Staged) -> int | None:
     """Return the step's temporary memory on the default device, if it can be compiled alone."""
+    (types,) = shapes_of(step.in_types)
+    # The carry is updated in place, as in the loop.
+    alone = jax.jit(lambda carry, rest: step(rest._replace(carry=carry)), donate_argnums=0)
     try:
-        with jax.core.eval_context():
-            compiled = jax.jit(lambda *args: step(*args)).lower(*shapes_of(step.in_types)).compile()
+        with jax.core.eval_context(), warnings.catch_warnings(action="ignore"):
+            compiled = alone.lower(types.carry, types._replace(carry=())).compile()
         analysis = compiled.memory_analysis()
     except Exception as error:  # A step that names the axis of a `vmap` around it, say.
         _logger.debug("A step's memory is estimated, since it does not compile alone: %s", error)

@@ -14,6 +14,7 @@ from jax.lax import scan
 from .._tracing import compat
 from .._tracing.compat import Kind
 from .._tracing.interpreter import inlined, staged_of
+from .._tracing.jaxprs import all_equations, op_of
 from .._tracing.primitives import FUSIBLE, REDUCTIONS
 from .._tracing.staged import Staged, stage
 from .._tracing.traits import is_repeatable
@@ -188,7 +189,12 @@ UNREAD: Any = object()
 def _custom_jvp(eqn: JaxprEqn, _: int, span: Span) -> Recipe:
     """A custom rule goes frame by frame if its function does, and so does its derivative."""
     body = compat.body_of(eqn)
-    if body is None or len(eqn.outvars) > 1 or not _is_pure(eqn) or compat.has_symbolic_zeros(eqn):
+    if (
+        body is None
+        or len(eqn.outvars) > 1
+        or not can_run_twice(eqn)
+        or compat.has_symbolic_zeros(eqn)
+    ):
         raise MixesError
     spans, primal = _framewise(staged_of(body), span)
     moving = [at for at, var in enumerate(body.in_avals) if jnp.issubdtype(var.dtype, jnp.inexact)]
@@ -231,9 +237,9 @@ _checking: list[JaxprEqn] = []
 
 
 def _map(eqn: JaxprEqn, which: int, span: Span) -> Recipe:
-    """A scan without a carry, as from `lax.map`, goes frame by frame whatever its body does."""
+    """A scan without a carry, as from `lax.map`, goes frame by frame whatever its body computes."""
     loop = compat.as_loop(eqn)
-    if loop is None or loop.carry or span.axis or not _is_pure(eqn):
+    if loop is None or loop.carry or span.axis or not can_run_twice(eqn):
         raise MixesError
     body = staged_of(loop.body)
     body = body.only(tuple(at == which or None for at in range(len(eqn.outvars))))
@@ -249,8 +255,15 @@ def _map(eqn: JaxprEqn, which: int, span: Span) -> Recipe:
     )
 
 
-def _is_pure(eqn: JaxprEqn) -> bool:
-    return not eqn.effects and all(map(is_repeatable, compat.inner_jaxprs(eqn)))
+def can_run_twice(eqn: JaxprEqn) -> bool:
+    """Return whether two copies of it, each with part of the cotangent, do what one does.
+
+    They need not if it holds a `custom_vjp`, whose backward rule may clip, say.
+    """
+    inner = list(compat.inner_jaxprs(eqn))
+    is_opaque = lambda each: op_of(each) or compat.kind_of(each) is Kind.CUSTOM_VJP
+    holds_rule = any(is_opaque(each) for jaxpr in inner for each in all_equations(jaxpr))
+    return not eqn.effects and not holds_rule and all(map(is_repeatable, inner))
 
 
 _HOLDERS = {Kind.CUSTOM_JVP: _custom_jvp, Kind.SCAN: _map}

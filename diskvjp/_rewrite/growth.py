@@ -1,8 +1,8 @@
 """Finds the arrays of a program that still grow with the number of steps."""
 
 import dataclasses
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Container, Iterator
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Var
@@ -12,7 +12,7 @@ from .._loops.loop import write_only
 from .._sizes import format_size
 from .._tracing import compat
 from .._tracing.compat import Kind
-from .._tracing.jaxprs import inner_jaxprs, op_of, variables
+from .._tracing.jaxprs import inner_jaxprs, variables
 from .._tracing.primitives import ELEMENTWISE, MOVES
 from .._tracing.trees import aligned, size_bytes
 from .axes import shape_of
@@ -56,22 +56,17 @@ class _Graph:
 
     def growing(self) -> Iterator[Growing]:
         for eqn, operands, results in self._eqns:
-            length, carry, buffers = _anatomy(eqn)
+            if (anatomy := _anatomy(eqn)) is None:
+                continue
             for at, var in enumerate(results):
-                is_stack = length is not None and at >= carry and is_large(var)
-                if (is_stack or at in buffers) and (reader := self._keeper(var, eqn)):
-                    yield Growing(size_bytes(var.aval), *reader)
-            for var in variables(operands) if length is not None else ():
-                maker = self._makers.get(var)
-                has_time = length in shape_of(var) and is_large(var, shape_of(var).index(length))
-                is_start = any(var is each for each in _init(eqn, operands))
-                if (
-                    maker
-                    and has_time
-                    and not is_start
-                    and not compat.looks_like_loop(maker)
-                    and not op_of(maker)
-                ):
+                is_stack = at >= len(anatomy.carry) and is_large(var)
+                if (is_stack or at in anatomy.buffers) and (keeper := self._keeper(var, eqn)):
+                    yield Growing(size_bytes(var.aval), *keeper)
+            read = (var for at, var in enumerate(operands) if at not in anatomy.carry)
+            for var in variables(read):
+                maker, shape = self._makers.get(var), shape_of(var)
+                has_time = anatomy.length in shape and is_large(var, shape.index(anatomy.length))
+                if has_time and maker and not _anatomy(maker):
                     yield Growing(size_bytes(var.aval), compat.source_of(maker), _name(maker))
 
     def _add(self, jaxpr: Jaxpr, args: Any) -> list[Any]:
@@ -106,36 +101,31 @@ class _Graph:
         return found
 
 
-def _anatomy(eqn: JaxprEqn) -> tuple[int | None, int, set[int]]:
-    """Return a loop's length, how many leaves its carry has, and which of them are buffers."""
+class _Anatomy(NamedTuple):
+    """A loop's length, where its carry is among its operands, and which leaves are buffers."""
+
+    length: Any
+    carry: range
+    buffers: Container[int] = ()
+
+
+def _anatomy(eqn: JaxprEqn) -> _Anatomy | None:
+    if plain := compat.as_loop(eqn):
+        return _Anatomy(plain.length, range(plain.consts, plain.consts + plain.carry))
     if (loop := loop_in(eqn)) is None:
-        found = compat.as_loop(eqn)
-        return (
-            (found.length, found.carry, set())
-            if found and isinstance(found.length, int)
-            else (None, 0, set())
-        )
-    carry = loop.types.carry
-    flags = aligned(write_only(loop.step), carry)
-    buffers = {at for at, flag in enumerate(flags) if flag and _has_rows(eqn.outvars[at], loop)}
-    return loop.length, len(flags), buffers
-
-
-def _has_rows(var: Var, loop: Any) -> bool:
-    """Tell a buffer of many frames from a running sum, by its size beside the rest of the carry."""
-    others = size_bytes(loop.types.carry) - size_bytes(var.aval)
-    return size_bytes(var.aval) > 2 * others or loop.length in shape_of(var)
-
-
-def _init(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
-    if (loop := loop_in(eqn)) is None:
-        return list(compat.as_loop(eqn).group(operands)[1])  # type: ignore[union-attr]
-    first = len(jax.tree.leaves(loop.types.consts))
-    return operands[first : first + len(jax.tree.leaves(loop.types.carry))]
+        return None
+    first, carry = len(jax.tree.leaves(loop.types.consts)), loop.types.carry
+    leaves, flags = jax.tree.leaves(carry), aligned(write_only(loop.step), carry)
+    # A buffer of many frames is told from a running sum by its size beside the rest of the carry.
+    has_rows = lambda aval: (
+        3 * size_bytes(aval) > 2 * size_bytes(carry) or loop.length in aval.shape
+    )
+    buffers = {at for at, aval in enumerate(leaves) if flags[at] and has_rows(aval)}
+    return _Anatomy(loop.length, range(first, first + len(leaves)), buffers)
 
 
 def _name(eqn: JaxprEqn) -> str:
+    if _anatomy(eqn):
+        return "another loop"
     kind = compat.kind_of(eqn)
-    return (
-        "another loop" if loop_in(eqn) else eqn.primitive.name if kind is Kind.OTHER else kind.value
-    )
+    return eqn.primitive.name if kind is Kind.OTHER else kind.value

@@ -6,19 +6,18 @@ largest. The first run can give the mean, and the second the rest, with no traje
 
 from typing import Any
 
-from jax.extend.core import JaxprEqn
-
 from .._tracing import compat
 from .._tracing.interpreter import Values
-from .._tracing.jaxprs import all_equations, op_of, variables
+from .._tracing.jaxprs import variables
 from .._tracing.staged import Staged, stage
 from .._tracing.trees import Tree
+from .frames import can_run_twice
 from .trajectory import Trajectory
 
 
 def run_again(function: Staged, trajectory: Trajectory) -> Staged | None:
     """Return the function in which the waiting equations read a second run, or else `None`."""
-    if not trajectory.waiting or not _can_run_twice(trajectory.eqn):
+    if not trajectory.waiting or not can_run_twice(trajectory.eqn):
         return None
     is_waiting = lambda eqn: any(eqn is each for each in trajectory.waiting)
 
@@ -34,10 +33,3 @@ def run_again(function: Staged, trajectory: Trajectory) -> Staged | None:
         return values.results(function)
 
     return stage(rewritten, *function.in_types).without_dead_code()
-
-
-def _can_run_twice(eqn: JaxprEqn) -> bool:
-    """A custom backward rule need not be linear, so two cotangents may not go through it apart."""
-    inside = (each for jaxpr in compat.inner_jaxprs(eqn) for each in all_equations(jaxpr))
-    is_opaque = lambda each: op_of(each) or compat.kind_of(each) is compat.Kind.CUSTOM_VJP
-    return not eqn.effects and not any(map(is_opaque, inside))

@@ -10,10 +10,9 @@ from jax.extend.core import valid_jaxtype
 
 from .._bridge.choice import Choice, StoreLike, choose_store
 from .._bridge.lossy import check_compression
-from .._bridge.record import move
 from .._bridge.shards import Shards
 from .._tracing.traits import Traits
-from .._tracing.trees import Tree, cotangent_types, types_of, zeros
+from .._tracing.trees import Tree, cotangent_types, moved_to, types_of, zeros
 from .ops import Collect, Deposit, Load, Save, handle_types, with_lanes
 from .records import ADDRESS_WORDS
 
@@ -108,7 +107,7 @@ def _on_device(types: Types) -> Types:
 
 def _placed(leaves: Tree, types: Types) -> Tree:
     """Move results outside the operation, since JAX places them only by moves that it can see."""
-    return jax.tree.map(lambda leaf, aval: move(leaf, aval.memory_space), leaves, types)
+    return jax.tree.map(lambda leaf, aval: moved_to(leaf, aval.memory_space), leaves, types)
 
 
 def _differentiable(leaves: Any, types: Types) -> tuple[Any, ...]:

@@ -71,6 +71,11 @@ def is_fixed(value: Any, depth: int = 20) -> bool:
     elif getattr(getattr(kind, "__dataclass_params__", None), "frozen", False):
         fields = dataclasses.fields(kind)
         parts = [getattr(value, field.name) if field.compare else [] for field in fields]
+    elif kind.__bases__ == (object,) and getattr(value, "__dict__", None) == {}:
+        # A sentinel: neither it nor its class holds anything.
+        if not all(name.startswith("__") for name in vars(kind)):
+            return False
+        parts = list(filter(callable, vars(kind).values()))
     else:
         return False
     return depth > 0 and all(is_fixed(part, depth - 1) for part in parts)

@@ -218,7 +218,13 @@ def new_primitive(name: str) -> Primitive:
 
 
 def _impl(*leaves: Any, op: Op, structure: Any) -> list[Any]:
-    return jax.tree.leaves(op.run_eagerly(*structure.unflatten(leaves)))
+    results = jax.tree.leaves(op.run_eagerly(*structure.unflatten(leaves)))
+    # `jit` puts every result on the device, unless it sees a `device_put` of its own.
+    is_hosted = lambda aval: aval.memory_space == jax.memory.Space.Host
+    return [
+        jax.device_put(result, jax.memory.Space.Host) if is_hosted(aval) else result
+        for result, aval in zip(results, jax.tree.leaves(op.out_types), strict=True)
+    ]
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, op: Op, structure: Any) -> Any:

@@ -142,6 +142,11 @@ def size_bytes(types: Tree) -> int:
     return sum(aval.size * element_bytes(aval.dtype) for aval in arrays)
 
 
+def moved_to(value: jax.Array, space: Any) -> jax.Array:
+    """Return the value in a memory space: the device's own, or the host's."""
+    return value if jax.typeof(value).memory_space == space else jax.device_put(value, space)
+
+
 def get_row(stacks: Tree, index: jax.Array) -> Tree:
     def get(stack: jax.Array) -> jax.Array:
         return jax.lax.dynamic_index_in_dim(stack, index, 0, False, allow_negative_indices=False)

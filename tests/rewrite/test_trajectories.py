@@ -107,7 +107,14 @@ def test_only_the_sensors_are_stacked_for_what_mixes_frames(mix, store):
 def test_a_custom_backward_rule_sees_the_whole_trajectory(store):
     unit = jax.custom_vjp(lambda x: x)
     unit.defvjp(lambda x: (x, None), lambda _, g: (g / jnp.linalg.norm(g),))
-    loss = lambda p: (unit(rollout(p)) * OBSERVED).sum()
+
+    def loss(p):
+        """Nor may a rule within a frame get its cotangent in two parts."""
+        frames = lax.map(unit, rollout(p / 2))
+        return (unit(rollout(p)) * OBSERVED).sum() + (
+            (frames[1:] - frames[:-1]) * OBSERVED[1:]
+        ).sum()
+
     with uses(store):
         assert_close(jax.grad(diskvjp.offload(loss, store=store))(RATE), jax.grad(loss)(RATE))
 
