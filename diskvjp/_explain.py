@@ -244,6 +244,6 @@ class _Survey:
         if matters or holds_disk_loop or is_equinox_while(eqn):
             reason = reason_left(eqn) or "it is a lax loop, and not within diskvjp.offload"
             self.loops.append(LoopReport(source, False, reason, None))
-        if matters:
+        if matters and (not holds_disk_loop or 2 * weight >= self.memory_bytes):
             size_bytes = int(min(weight, self.memory_bytes))
             self.growing.append(Growing(size_bytes, source, "the residuals of a scan"))

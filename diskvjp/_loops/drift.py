@@ -32,8 +32,21 @@ def signature_of(carry: Tree) -> jax.Array:
     for leaf in map(_thinned, _largest(carry)):
         x = (leaf.real + leaf.imag if jnp.iscomplexobj(leaf) else leaf).astype(np.float32)
         norm = jnp.sqrt(jnp.sum(x * x))
-        along = jnp.sum(jnp.where(_coin_flips(x), x, -x))
+        along = jnp.sum(jnp.where(_scrambled_positions(x) >= np.uint32(2**31), x, -x))
         total += jnp.where(norm > 0, jnp.log(norm) + along / norm, 0)
+    return total
+
+
+def digest_of(inputs: Tree) -> jax.Array:
+    """Return a word that changes if the floats among the inputs are changed or moved."""
+    total = jnp.uint32(1)
+    for leaf in jax.tree.leaves(inputs):
+        if jnp.issubdtype(leaf.dtype, jnp.inexact):
+            x = _thinned(leaf).real.astype(np.float32)
+            words = lax.bitcast_convert_type(x, np.uint32) * (
+                _scrambled_positions(x) | np.uint32(1)
+            )
+            total = total * np.uint32(31) + jnp.sum(words, dtype=np.uint32)
     return total
 
 
@@ -76,12 +89,12 @@ def _thinned(leaf: jax.Array) -> jax.Array:
     return lax.slice_in_dim(leaf, 0, None, leaf.size // _MOST_ELEMENTS | 1, axis)
 
 
-def _coin_flips(like: jax.Array) -> jax.Array:
-    """Return a hash of each element's position, as one bit."""
+def _scrambled_positions(like: jax.Array) -> jax.Array:
+    """Return a hash of each element's position."""
     sharding = jax.typeof(like).sharding
     sharding = sharding if any(sharding.spec) else None
     mixed = jnp.uint32(1)
     for axis in range(like.ndim):
         at = lax.broadcasted_iota(np.uint32, like.shape, axis, out_sharding=sharding)
         mixed = (mixed + at) * np.uint32(0x9E3779B1)
-    return (mixed ^ (mixed >> np.uint32(15))) * np.uint32(0x85EBCA6B) >= np.uint32(2**31)
+    return (mixed ^ (mixed >> np.uint32(15))) * np.uint32(0x85EBCA6B)

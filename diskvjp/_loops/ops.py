@@ -67,6 +67,8 @@ from .loop import (
 from .planning import is_rehearsing, plan_of
 from .sweeps import Receipt, Sweeps
 
+_NO_END = np.zeros(2, np.uint32)
+
 
 class _OnLoop(Op):
     loop: Loop
@@ -171,7 +173,9 @@ class Record(_OnLoop):
 
     def run(self, args: Inputs) -> tuple[Outputs, Receipt]:
         loop, ys = self.loop, self._result_types.ys
-        sweeps = Sweeps(loop, self.receipt_types.end.shape, self.traits, args, again=self.again)
+        sweeps = Sweeps(
+            loop, self.receipt_types.end.shape[:-1], self.traits, args, again=self.again
+        )
         wanted_ys = mask_of(drop(ys, self.unused_ys or nothing_of(ys)))
         return retype(sweeps.forward(wanted_ys), self.out_types)
 
@@ -323,14 +327,14 @@ def recorder(loop: Loop) -> Record:
     if not is_rehearsing():  # Fail here, with a plain exception, if the store cannot be opened.
         loop.options.store.open()
     varying = Shards.of(loop.types).varying
-    ticket, end = varying(jax.typeof(NO_RUN)), varying(jax.typeof(np.uint32(0)))
+    ticket, end = varying(jax.typeof(NO_RUN)), varying(jax.typeof(_NO_END))
     trips = loop.cond and loop.cond.out_types.update(dtype=np.dtype(np.int32), weak_type=False)
     return Record(loop, Receipt(ticket, trips, end))
 
 
 def _no_run(receipt: Receipt) -> Receipt:
     """Return a receipt with which a backward sweep records for itself."""
-    return Receipt(NO_RUN, receipt.trips, np.uint32(0))
+    return Receipt(NO_RUN, receipt.trips, _NO_END)
 
 
 def _with_tangents(args: Inputs, tangents: Inputs, moving: Inputs) -> Inputs:

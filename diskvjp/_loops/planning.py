@@ -95,6 +95,9 @@ def _plan(loop: Loop, platform: str, profile: Profile) -> tuple[Problem, Plan]:
     footprint = footprint_of(loop, platform, budget or DEFAULT_MEMORY_BYTES)
     problem = _problem(loop, platform, profile, footprint)
     fixed = "residuals" if _lets_handles_out(loop) else options.strategy, options.segment_length
+    if budget and footprint.margin and budget < least_bytes(problem, *fixed):
+        footprint = footprint_of(loop, platform, 0)  # Now every byte matters.
+        problem = _problem(loop, platform, profile, footprint)
     least = least_bytes(problem, *fixed)
     if budget and budget < least and not _is_absurd(loop, problem, footprint):
         warnings.warn(

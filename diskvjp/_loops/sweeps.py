@@ -15,7 +15,6 @@ sweep is replayed from the loop's inputs, and the backward sweep goes on where i
 JAX never transforms this code: it is traced only when an operation of `ops` is compiled.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -43,7 +42,7 @@ from .._tracing.trees import (
 )
 from .adjoint import Adjoint, Taped
 from .channels import open_channel
-from .drift import drift_between, signature_of, warn_of_drift
+from .drift import digest_of, drift_between, signature_of, warn_of_drift
 from .loop import Inputs, Loop, Outputs
 from .planning import plan_of, planned_platform
 from .repeat import Pace
@@ -66,7 +65,7 @@ class Receipt(NamedTuple):
     Attributes:
         ticket: Names the run in the store.
         trips: How many steps a while loop took. A scan has none.
-        end: The bits of the last state's signature (see `drift`), or 0.
+        end: Two words, or zeros: the last state's signature and the inputs' digest (see `drift`).
     """
 
     ticket: Any
@@ -153,7 +152,7 @@ class Sweeps:
             Outputs(state.carry, state.ys), Outputs(self._args.carry, zeros(loop.stack(types.ys)))
         )
         end = lax.bitcast_convert_type(self._signature(state.carry), np.uint32)
-        end = jnp.broadcast_to(end, self._lanes)
+        end = jnp.broadcast_to(jnp.stack([end, self._digest()]), (*self._lanes, 2))
         return outputs, Receipt(self._channel.finish(token), state.trips, end)
 
     def backward(self, adjoint: Adjoint, receipt: Receipt, cotangents: Inputs) -> Outputs:
@@ -161,11 +160,11 @@ class Sweeps:
         loop, channel, length = self._loop, self._channel, self._plan.segment_length
         steps = jnp.int32(loop.length) if self._trips is None else jnp.max(self._trips, initial=0)
         step = undo_step(adjoint, self._platform)
-        # Lanes that took another branch of a `cond` have lost their inputs, and cannot be checked.
-        # They have another signature than the rest, or if there is no rest, no cotangents.
-        ends = as_uniform(receipt.end)
-        end = jnp.max(ends, initial=0)
-        is_whole = jnp.all(ends == end) & (not self._lanes or as_uniform(_any_nonzero(cotangents)))
+        # Under `vmap`, lanes may have been reordered, or have taken another branch of a `cond`.
+        # Then these are not the inputs that the forward sweep had, and nothing can be checked.
+        words = as_uniform(receipt.end).reshape(-1, 2)
+        end, digest = jnp.max(words, 0, initial=0)
+        is_whole = digest == self._digest()
 
         def undo(at: Index, stored: Tree, back: Outputs) -> Outputs:
             xs = self._slices(self._args.xs, at)
@@ -192,11 +191,8 @@ class Sweeps:
         def attempt(both: tuple[Index, _Backward]) -> tuple[Index, _Backward]:
             """Undo segments until one is lost. The host raises if that happens too often."""
             attempts, state = both[0] + 1, both[1]
-            token, found = self._find_records(state.token, steps)
-            # A replay may be due to lanes that were cut or reordered, which have another signature.
-            end = jnp.where(found, state.end, np.nan) if self._lanes else state.end
-            token = channel.turn(token, state.left)
-            state = state._replace(token=token, goes_on=state.left > 0, end=end)
+            token = channel.turn(self._find_records(state.token, steps), state.left)
+            state = state._replace(token=token, goes_on=state.left > 0)
             state, _ = while_loop(lambda both: both[0].goes_on, undo_segment, (state, self._room()))
             done, last = state.left == 0, attempts == _MOST_ATTEMPTS
             token = channel.close(state.token, done, last, state.drift)
@@ -214,11 +210,8 @@ class Sweeps:
         _, state = while_loop(lambda both: both[1].goes_on, attempt, (jnp.int32(0), state))
         return jax.tree.map(lambda leaf: _nan_unless(state.left == 0, leaf), state.back)
 
-    def _find_records(self, token: Token, steps: Index) -> tuple[Token, jax.Array]:
-        """Take the forward sweep's run, or else a replay that was kept, or else replay.
-
-        Also return whether it was the first of these.
-        """
+    def _find_records(self, token: Token, steps: Index) -> Token:
+        """Take the forward sweep's run, or else a replay that was kept, or else replay."""
 
         def unless(found: tuple[Token, jax.Array], otherwise: Callable[[Token], Token]) -> Token:
             return lax.cond(found[1], lambda token: token, otherwise, found[0])
@@ -227,8 +220,7 @@ class Sweeps:
             found = self._channel.locate_replay(token, (self._args, self._trips))
             return unless(found, lambda token: self._replay(token, steps))
 
-        located = self._channel.locate(token)
-        return unless(located, find_replay), located[1]
+        return unless(self._channel.locate(token), find_replay)
 
     def _record(
         self, step: Staged, token: Token, state: _Forward, stop: Index, rare: bool = False
@@ -342,6 +334,10 @@ class Sweeps:
             return jnp.float32(0)
         return as_uniform(signature_of(keep(carry, self._parts.needed)))
 
+    def _digest(self) -> jax.Array:
+        is_needed = self._writes_carries and self._lanes
+        return as_uniform(digest_of(self._args)) if is_needed else jnp.uint32(0)
+
     def _start(self, step: Staged, carry: Tree, at: Index | int = 0, tape: Tree = None) -> _Forward:
         types = step.out_types
         if tape is None:
@@ -382,13 +378,6 @@ class Sweeps:
 
 def _goes_on(state: _Forward, stop: Index) -> jax.Array:
     return state.at < stop if state.alive is None else (state.at < stop) & jnp.any(state.alive)
-
-
-def _any_nonzero(tree: Tree) -> jax.Array:
-    floats = [leaf for leaf in jax.tree.leaves(tree) if jnp.issubdtype(leaf.dtype, jnp.inexact)]
-    return functools.reduce(
-        jnp.logical_or, (jnp.any(leaf != 0) for leaf in floats), jnp.bool_(False)
-    )
 
 
 def _nan_unless(fine: jax.Array, value: jax.Array) -> jax.Array:

@@ -31,6 +31,10 @@ class Accumulator:
     var: Var
     pieces: Sequence[Piece]
 
+    def __post_init__(self) -> None:
+        self.state = Var(self.var.aval)
+        """Stands for its state after the loop, among a trace's values."""
+
     @property
     def size_bytes(self) -> int:
         return size_bytes(self.var.aval)
@@ -154,7 +158,8 @@ def _moving_with_jvp(args: Any, tangents: Any) -> Any:
 class Picks(_OfEquation):
     """A gather or a dynamic slice in time. It keeps the rows that are read, and reads those.
 
-    Its state is those rows, and a table from each row of the whole to its place among them.
+    Its state is those rows, a table from each row of the whole to its place among them, and the
+    indices. The loop only passes the last two through.
     """
 
     @property
@@ -167,32 +172,34 @@ class Picks(_OfEquation):
         return variables(self.eqn.invars[1:])
 
     def start(self, values: Values) -> Tree:
-        self._indices = [values.read(var) for var in self.eqn.invars[1:]]
-        rows = self._wanted_rows().ravel()
+        indices = [jnp.asarray(values.read(var)) for var in self.eqn.invars[1:]]
         places = jnp.full(self._length, self._count, np.int32)
-        self._places = places.at[rows].min(jnp.arange(self._count, dtype=np.int32))
+        order = jnp.arange(self._count, dtype=np.int32)
+        places = places.at[self._wanted_rows(indices).ravel()].min(order)
         aval: Any = self.eqn.invars[0].aval
         kept = zeros(aval.update(shape=replaced(aval.shape, self._axis, self._count)))
-        return -kept if _is_float(aval) else kept
+        return -kept if _is_float(aval) else kept, places, indices
 
     def measure(self, *frames: jax.Array) -> Tree:
         return frames[0]
 
     def add(self, state: Tree, part: Tree, row: Any, counts: Any) -> Tree:
-        places = lax.dynamic_slice_in_dim(self._places, row, part.shape[self._axis])
-        at = *[slice(None)] * self._axis, jnp.where(counts, places, self._count)
-        return state.at[at].add(part, mode="drop")
+        kept, places, indices = state
+        own = lax.dynamic_slice_in_dim(places, row, part.shape[self._axis])
+        at = *[slice(None)] * self._axis, jnp.where(counts, own, self._count)
+        return kept.at[at].add(part, mode="drop"), places, indices
 
     def finish(self, state: Tree) -> jax.Array:
+        kept, places, indices = state
         if self.eqn.primitive.name == "dynamic_slice":
-            starts = replaced(self._indices, self._axis, jnp.zeros_like(self._indices[self._axis]))
-            return compat.bind(self.eqn, [state, *starts])[0]
-        indices = jnp.asarray(self._indices[0]).astype(np.int32)
-        rows, places = indices[..., self._column], self._places[self._wanted_rows()]
+            starts = replaced(indices, self._axis, jnp.zeros_like(indices[self._axis]))
+            return compat.bind(self.eqn, [kept, *starts])[0]
+        rows, indices = self._wanted_rows(indices), indices[0].astype(np.int32)
+        places = places[rows]
         if self.eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
-            places = jnp.where(rows == self._wanted_rows(), places, -1)
+            places = jnp.where(indices[..., self._column] == rows, places, -1)
         indices = indices.at[..., self._column].set(places)
-        return compat.bind(self.eqn, [state, indices], indices_are_sorted=False)[0]
+        return compat.bind(self.eqn, [kept, indices], indices_are_sorted=False)[0]
 
     @property
     def _axis(self) -> int:
@@ -212,12 +219,12 @@ class Picks(_OfEquation):
             return self.eqn.params["slice_sizes"][self._axis]
         return math.prod(shape_of(self.eqn.invars[1])[:-1])
 
-    def _wanted_rows(self) -> jax.Array:
+    def _wanted_rows(self, indices: list[jax.Array]) -> jax.Array:
         if self.eqn.primitive.name == "dynamic_slice":
             rows = jnp.arange(self._length, dtype=np.int32)
-            start = [self._indices[self._axis]]
+            start = [indices[self._axis]]
             return lax.dynamic_slice(rows, start, [self._count], allow_negative_indices=False)
-        rows = jnp.asarray(self._indices[0])[..., self._column].astype(np.int32)
+        rows = indices[0][..., self._column].astype(np.int32)
         return jnp.clip(rows, 0, self._length - 1)
 
 

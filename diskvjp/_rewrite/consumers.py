@@ -108,7 +108,6 @@ class _Loop:
             *(each for each in self._picks.values() if isinstance(each, Rows)),
         ]
         self._pieces = [piece for each in self._accumulators for piece in self._inside(each)]
-        self._states: dict[Accumulator, Tree] = {}
 
     def needs(self) -> list[Any]:
         read = [leaf.var for leaf in self._leaves(stacks=False)]
@@ -136,16 +135,16 @@ class _Loop:
 
         starts = [each.start(values) for each in self._accumulators]
         (carry, _, states), ys = counted_scan(eqn, step, (init, delays, starts), (xs, reader.xs))
-        self._states = dict(zip(self._accumulators, states, strict=True))
+        values.update(zip((each.state for each in self._accumulators), states, strict=True))
         values.update((var, y) for var, y in zip(eqn.outvars, (*carry, *ys)) if y is not None)
 
     def result(self, accumulator: Accumulator, values: Values) -> jax.Array:
         def read(leaf: Frames) -> Any:
             if (pick := self._picks.get(leaf)) is None:
                 return rows_of(values.read(leaf.var), leaf.span, 0)
-            return self._states[pick] if isinstance(pick, Rows) else values[pick][None]
+            return values[pick.state] if isinstance(pick, Rows) else values[pick][None]
 
-        state = self._states[accumulator]
+        state = values[accumulator.state]
         for piece in accumulator.pieces:
             if piece.span.count == 1:
                 part = accumulator.measure(*evaluate(piece.frames, 0, read))

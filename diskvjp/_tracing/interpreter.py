@@ -61,18 +61,16 @@ class Marked(NamedTuple):
 
 def retrace_marking(function: Staged, rule: Callable[..., Sequence[Any]]) -> Staged:
     """As `retrace`, for a `rule(eqn, args, marks)` whose results may be `Marked`."""
-    marks: dict[Var, Any] = {}
 
-    def unmarking(eqn: JaxprEqn, args: list[Any]) -> list[Any]:
-        given = [None if isinstance(var, Literal) else marks.get(var) for var in eqn.invars]
-        results = [
-            each if isinstance(each, Marked) else Marked(each, None)
-            for each in rule(eqn, args, given)
-        ]
-        marks.update((var, each.mark) for var, each in zip(eqn.outvars, results))
-        return [each.value for each in results]
+    def run(*args: Tree) -> Tree:
+        values, marks = Values.at_start(function, args), dict[Var, Any]()
+        for eqn in function.jaxpr.eqns:
+            given = [marks.get(var) if isinstance(var, Var) else None for var in eqn.invars]
+            for var, result in zip(eqn.outvars, rule(eqn, [*map(values.read, eqn.invars)], given)):
+                values[var], marks[var] = result if isinstance(result, Marked) else (result, None)
+        return values.results(function)
 
-    return retrace(function, unmarking)
+    return stage(run, *function.in_types)
 
 
 def flattened(function: Staged) -> Staged:

@@ -104,6 +104,12 @@ def test_only_the_sensors_are_stacked_for_what_mixes_frames(mix, store):
     assert largest_temporary(ours, RATE) == STEPS * len(SENSORS)
 
 
+def test_the_passes_leak_no_tracer(store):
+    with jax.checking_leaks():
+        ours = diskvjp.offload(FLAT["picked"], store=store)
+        assert largest_temporary(ours, RATE, OBSERVED) <= SIZE * SIZE
+
+
 def test_a_custom_backward_rule_sees_the_whole_trajectory(store):
     unit = jax.custom_vjp(lambda x: x)
     unit.defvjp(lambda x: (x, None), lambda _, g: (g / jnp.linalg.norm(g),))
