@@ -28,6 +28,8 @@ from .loop import Inputs, Loop
 from .residuals import rebuilding, values_to_store
 from .rounding import rounding_alike
 
+# For a step with so few residuals, halving them saves less than the repeated operations cost.
+_FEW_BYTES = 4096
 # Pairs take longer to compile, which pays only where copies are much of a step's time.
 _PAIRS_LEAST_MOVED_BYTES = 2**16
 _PAIRS_MOST_EQUATIONS = 100
@@ -82,6 +84,9 @@ def take_apart(loop: Loop) -> Parts:
     # An error in a stored value would be amplified by the differences that are taken of it.
     is_lossy = loop.options.compression in LOSSY
     stored = uncut if is_lossy else values_to_store(jaxpr, free, residuals)
+    uncut_bytes, cut_bytes = (size_bytes([var.aval for var in each]) for each in (uncut, stored))
+    if uncut_bytes <= min(_FEW_BYTES, 2 * cut_bytes):
+        stored = uncut
     stored_types = tuple(var.aval for var in stored)
 
     step = dataclasses.replace(
