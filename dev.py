@@ -82,7 +82,9 @@ def install(extra: str | None, lock_name: str, environment: Path = ENVIRONMENT) 
         return
     print(f"Installing {f'diskvjp[{extra}]' if extra else lock_name} in {environment}", flush=True)
     if extra:
-        pip_install(f"--constraint={lock}", "--editable", f".[{extra}]", environment=environment)
+        # Most of what is installed is never imported, and compiling it all takes a minute.
+        options = "--no-compile", f"--constraint={lock}", "--editable", f".[{extra}]"
+        pip_install(*options, environment=environment)
     else:
         pip_install("--no-deps", f"--requirement={lock}", environment=environment)
     stamp.write_text(wanted)

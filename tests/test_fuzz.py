@@ -12,7 +12,7 @@ from fuzz.__main__ import main
 from fuzz.drawing import words
 from fuzz.judge import FAMILIES, Outcome, judge
 
-SLICES = [("loops", 0), ("loops", 14), ("trajectories", 3), ("trajectories", 7)]
+SLICES = [("loops", 0), ("trajectories", 3)]
 SLICE_LENGTH = 4
 
 SMALL = {

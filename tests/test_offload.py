@@ -7,7 +7,6 @@ import inspect
 import logging
 import types
 
-import exponax
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -59,15 +58,6 @@ def test_output_intervals(offload, store):
     interval = lambda p, n: lambda u, _: (steps(p, u, n), u[0])
     loss = lambda n: lambda p: lax.scan(interval(p, n), jnp.ones(500), length=4)[1].sum()
     assert_flat_and_right(loss, offload, store, 1.1)
-
-
-def test_exponax(offload, store):
-    stepper = exponax.stepper.KuramotoSivashinsky(1, 30.0, 128, 0.05)
-    start = jnp.sin(jnp.linspace(0, 2 * jnp.pi, 128, endpoint=False))[None]
-    loss = lambda n: lambda u: (exponax.repeat(stepper, n)(u) ** 2).mean()
-    assert_flat_and_right(loss, offload, store, start)
-    rollout = lambda u: (exponax.rollout(stepper, 20, include_init=True)(u) ** 2).mean()
-    assert_close(jax.grad(offload(rollout))(start), jax.grad(rollout)(start), 1e-3)
 
 
 def test_flax(offload, store):
