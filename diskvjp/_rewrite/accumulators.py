@@ -70,7 +70,8 @@ class Rows(Accumulator):
         window = tuple(range(state.ndim))
         numbers = lax.ScatterDimensionNumbers(window, (), (axis,))
         row = jnp.where(counts, row, -1).astype(np.int32)[None]
-        return lax.scatter_add(state, row, part, numbers, unique_indices=True, mode="drop")
+        scatter = lax.scatter_max if state.dtype == np.bool_ else lax.scatter_add
+        return scatter(state, row, part, numbers, unique_indices=True, mode="drop")
 
 
 @dataclasses.dataclass(eq=False)
@@ -138,7 +139,8 @@ class Extreme(Fold):
             jnp.where(new == best, new_ties, 0),
         )
         ties = old_ties + new_ties
-        share = (new_ties / jnp.maximum(ties, 1)).astype(best.dtype)
+        exact = jnp.promote_types(best.dtype, np.float32)
+        share = (new_ties.astype(exact) / jnp.maximum(ties, 1).astype(exact)).astype(best.dtype)
         return _moving_with(best, old, new, share), ties
 
     def finish(self, state: Tree) -> jax.Array:

@@ -30,6 +30,7 @@ from .trees import (
     mask_of,
     or_zeros,
     types_of,
+    zeros,
 )
 
 _platform: contextvars.ContextVar[str | None] = contextvars.ContextVar("platform", default=None)
@@ -140,6 +141,10 @@ class Vmapped(Op):
     @property
     def innermost(self) -> Op:
         return self.op.innermost
+
+    def transpose(self, args: Tree, linear_types: Tree, cotangents: Tree) -> Tree:
+        function = lambda linear: keep(self(*fill(linear, args)), cotangents)
+        return jax.vjp(function, zeros(linear_types))[1](cotangents)[0]
 
     def working_bytes(self) -> int:
         return self.fused.working_bytes() if self.fused else 0
