@@ -43,6 +43,16 @@ def test_residuals_repeat_no_dear_operation_and_no_callback(store):
     assert backward.count("stablehlo.sort") == 1  # That of a replay.
 
 
+def test_a_maximum_is_not_sought_again_among_recomputed_values(store):
+    def loss(scan, p):
+        step = lambda u, _: (jnp.sin(p * u + 0.3), (p * u + u * u).reshape(8, -1).max(1))
+        return scan(step, p, None, 9)[1].sum()
+
+    make = lambda scan: jax.jit(jax.grad(functools.partial(loss, scan)))
+    ours = functools.partial(scan, store=store, strategy="residuals")
+    assert_matches(make, ours, store, jnp.cos(jnp.arange(2048.0)))
+
+
 def test_a_stencil_with_barriers_rows_and_sensors(disk_scan, store):
     """Large enough for each pass over the backward step to act."""
 

@@ -15,6 +15,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from .._tracing.cost import operations_of
@@ -31,7 +32,10 @@ _OPERATIONS_PER_COPY = 12
 
 
 def is_cheap(eqn: JaxprEqn) -> bool:
-    name = eqn.primitive.name
+    name, operands = eqn.primitive.name, [var.aval for var in eqn.invars]
+    if name in ("eq", "ne") and any(jnp.issubdtype(t.dtype, jnp.inexact) for t in operands):  # type: ignore[attr-defined]
+        # The derivative of a maximum finds it by equality, which one bit of rounding would break.
+        return False
     return (name in FUSIBLE or name in REDUCTIONS) and not eqn.effects
 
 
