@@ -45,7 +45,7 @@ def test_residuals_repeat_no_dear_operation_and_no_callback(store):
 
 def test_a_maximum_is_not_sought_again_among_recomputed_values(store):
     def loss(scan, p):
-        step = lambda u, _: (jnp.sin(p * u + 0.3), (p * u + u * u).reshape(8, -1).max(1))
+        step = lambda u, _: (jnp.sin(p * u + 0.3), jnp.sin(p * u + u * u).reshape(8, -1).max(1))
         return scan(step, p, None, 9)[1].sum()
 
     make = lambda scan: jax.jit(jax.grad(functools.partial(loss, scan)))
