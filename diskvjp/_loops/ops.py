@@ -22,7 +22,7 @@ from .._bridge.marks import retype
 from .._bridge.shards import Shards
 from .._tracing.cost import Work, loop_work
 from .._tracing.derivative import differentiate
-from .._tracing.op import Batching, Op, Vmapped
+from .._tracing.op import Batching, Op, Vmapped, transpose_by_gradient
 from .._tracing.staged import Axis, memoized
 from .._tracing.traits import Traits, traits_of
 from .._tracing.trees import (
@@ -83,9 +83,7 @@ class _OnLoop(Op):
         return loop_work(self.loop.step.jaxpr, self.loop.length)
 
     def transpose(self, args: Tree, linear_types: Tree, cotangents: Tree) -> Tree:
-        """For a loop that is linear in some inputs, the transpose is the gradient at any point."""
-        function = lambda linear: keep(self(*fill(linear, args)), cotangents)
-        return jax.vjp(function, zeros(linear_types))[1](cotangents)[0]
+        return transpose_by_gradient(self, args, linear_types, cotangents)
 
     @property
     def _result_types(self) -> Outputs:

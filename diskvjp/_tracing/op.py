@@ -143,8 +143,7 @@ class Vmapped(Op):
         return self.op.innermost
 
     def transpose(self, args: Tree, linear_types: Tree, cotangents: Tree) -> Tree:
-        function = lambda linear: keep(self(*fill(linear, args)), cotangents)
-        return jax.vjp(function, zeros(linear_types))[1](cotangents)[0]
+        return transpose_by_gradient(self, args, linear_types, cotangents)
 
     def working_bytes(self) -> int:
         return self.fused.working_bytes() if self.fused else 0
@@ -193,6 +192,12 @@ class Vmapped(Op):
         return dataclasses.replace(
             self, op=self.op.muted(), fused=self.fused and self.fused.muted()
         )
+
+
+def transpose_by_gradient(op: Op, args: Tree, linear_types: Tree, cotangents: Tree) -> Tree:
+    """Where an operation is linear in some arguments, its transpose is its gradient anywhere."""
+    function = lambda linear: keep(op(*fill(linear, args)), cotangents)
+    return jax.vjp(function, zeros(linear_types))[1](cotangents)[0]
 
 
 def lane_axes(mask: Mask) -> Tree:
