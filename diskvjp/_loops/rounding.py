@@ -7,9 +7,12 @@ same state could come out one bit apart, which a chaotic model soon makes a diff
 The *spine* of a step is what its next carry depends on. Where anything else reads a value of the
 spine, a barrier makes that value an array of its own, in all sweeps, whether or not that reader
 is there. The spine then looks the same to XLA in each.
+
+A value that is tested for equality gets a barrier too. The derivative of a maximum finds it so, and
+is NaN if XLA has computed the elements twice, with different rounding.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -45,7 +48,14 @@ def _edge(jaxpr: Jaxpr, spine_outputs: Sequence[bool]) -> set[Var]:
             makers |= dict.fromkeys(eqn.outvars, eqn)
         else:
             read_aside += eqn.invars
-    edge, seen, waiting = set(), set(), variables(read_aside)
+    all_makers = {var: eqn for eqn in jaxpr.eqns for var in eqn.outvars}
+    compared = (var for eqn in jaxpr.eqns if eqn.primitive.name == "eq" for var in eqn.invars)
+    return _rounded(read_aside, makers) | _rounded(compared, all_makers)
+
+
+def _rounded(read: Iterable[Any], makers: dict[Var, JaxprEqn]) -> set[Var]:
+    """Return the results of arithmetic among these values, or behind moves that made them."""
+    edge, seen, waiting = set(), set(), variables(read)
     while waiting:
         if (var := waiting.pop()) in seen or var not in makers:
             continue

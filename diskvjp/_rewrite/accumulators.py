@@ -17,6 +17,7 @@ from .._tracing.jaxprs import variables
 from .._tracing.primitives import REDUCTIONS
 from .._tracing.trees import Tree, size_bytes, zeros
 from .axes import replaced, shape_of
+from .extremes import extreme_and_ties, is_extreme, moving_with
 from .spans import MixesError, Span
 from .trajectory import Piece, Trajectory
 
@@ -127,34 +128,20 @@ class Extreme(Fold):
         return best, jnp.zeros_like(best, np.float32)
 
     def measure(self, *frames: jax.Array) -> Tree:
-        axes, best = self.eqn.params["axes"], super().measure(*frames)
-        return best, jnp.sum(frames[0] == jnp.expand_dims(best, axes), axes, np.float32)
+        return extreme_and_ties(self.eqn, *frames)
 
     def add(self, state: Tree, part: Tree, row: Any, counts: Any) -> Tree:
         (old, old_ties), (new, new_ties) = state, part
         new, new_ties = _unless(counts, new, self._neutral()), _unless(counts, new_ties, 0)
+        low, high = (old, new) if self.eqn.primitive.name == "reduce_max" else (new, old)
+        old_ties, new_ties = jnp.where(low < high, 0, old_ties), jnp.where(low > high, 0, new_ties)
+        ties, exact = old_ties + new_ties, jnp.promote_types(new.dtype, np.float32)
+        share = (new_ties.astype(exact) / jnp.maximum(ties, 1).astype(exact)).astype(new.dtype)
         best = lax.stop_gradient(_FOLDS[self.eqn.primitive.name](old, new))
-        old_ties, new_ties = (
-            jnp.where(old == best, old_ties, 0),
-            jnp.where(new == best, new_ties, 0),
-        )
-        ties = old_ties + new_ties
-        exact = jnp.promote_types(best.dtype, np.float32)
-        share = (new_ties.astype(exact) / jnp.maximum(ties, 1).astype(exact)).astype(best.dtype)
-        return _moving_with(best, old, new, share), ties
+        return moving_with(best, (1 - share) * old + share * new), ties
 
     def finish(self, state: Tree) -> jax.Array:
         return state[0]
-
-
-@jax.custom_jvp
-def _moving_with(value: jax.Array, old: jax.Array, new: jax.Array, share: jax.Array) -> jax.Array:
-    return value
-
-
-@_moving_with.defjvp
-def _moving_with_jvp(args: Any, tangents: Any) -> Any:
-    return _moving_with(*args), (1 - args[3]) * tangents[1] + args[3] * tangents[2]
 
 
 class Picks(_OfEquation):
@@ -240,8 +227,8 @@ def accumulator_for(eqn: JaxprEqn, trajectory: Trajectory) -> Accumulator | None
         return None
     axis, var, pieces = tilings[0].axis, eqn.outvars[0], trajectory.pieces[first]  # type: ignore[index]
     if name in REDUCTIONS and axis in params["axes"]:
-        is_extreme = name in ("reduce_max", "reduce_min") and _is_float(var.aval)
-        return (Sum if name == "reduce_sum" else Extreme if is_extreme else Fold)(var, pieces, eqn)
+        kind = Sum if name == "reduce_sum" else Extreme if is_extreme(eqn) else Fold
+        return kind(var, pieces, eqn)
     is_pick = name == "dynamic_slice" or (
         name == "gather"
         and axis in params["dimension_numbers"].start_index_map

@@ -19,6 +19,7 @@ from jax.extend.random import threefry2x32_p
 
 from .._tracing import compat
 from .axes import is_threefry, link_to, links_of, replaced, resized, shape_of
+from .extremes import extreme_and_ties, is_extreme
 
 
 class Span(NamedTuple):
@@ -74,6 +75,8 @@ def recipe_for(eqn: JaxprEqn, which: int, span: Span) -> Recipe:
         spans = [None if axis is None else span._replace(axis=axis) for axis in link.operands]
         changes = resized(eqn, link, span.width)
         make = lambda _, *frames: compat.bind(eqn, frames, **changes)[which]
+        if is_extreme(eqn):
+            make = lambda _, *frames: extreme_and_ties(eqn, *frames)[0]
         return Recipe(list(zip(eqn.invars, spans, strict=True)), make)
     if eqn.effects or (rule := _RULES.get(eqn.primitive.name)) is None:
         raise MixesError
