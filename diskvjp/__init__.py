@@ -15,6 +15,7 @@ from ._offload import offload
 from ._planner import Plan
 from ._saving.api import Handle, load, save
 from ._store import Stats, Store, open_store
+from ._streams.api import stream, write_stream
 
 __version__ = "0.1.0"
 
@@ -36,6 +37,8 @@ __all__ = [
     "register_backend",
     "save",
     "scan_with_disk_residuals",
+    "stream",
     "use_store",
     "while_loop_with_disk_residuals",
+    "write_stream",
 ]

@@ -17,8 +17,10 @@ from ._planner import DEFAULT_MEMORY_BYTES
 from ._rewrite.choice import Decision, take_loops
 from ._rewrite.growth import RETURNED, growing_arrays
 from ._rewrite.restructure import Restructuring
+from ._rewrite.streams import resolved, uses_streams
 from ._rewrite.weights import total_weight
 from ._sizes import format_size
+from ._streams.api import advice_on, replace_streams, streams_as_arrays, warn_of_memmaps
 from ._tracing import compat
 from ._tracing.arguments import (
     Watch,
@@ -90,6 +92,7 @@ class _Rewriter:
 
     def call(self, options: Options, frozen: Tree) -> Tree:
         # The caller may overwrite a NumPy array before the backward pass reads it.
+        warn_of_memmaps(jax.tree.leaves(frozen))
         frozen = jax.tree.map(lambda x: own_copy(x) if isinstance(x, np.ndarray) else x, frozen)
         if is_fixed_callable(self._fun) and is_frozen_solid(frozen):
             return self._by_arguments(options, frozen)
@@ -107,9 +110,16 @@ class _Rewriter:
 
     def _trace(self, frozen: Tree) -> tuple[ClosedJaxpr, Any]:
         def call(*arrays: Any) -> Tree:
-            args, kwargs = both = thaw(jax.tree.unflatten(jax.tree.structure(frozen), arrays))
+            given = thaw(jax.tree.unflatten(jax.tree.structure(frozen), arrays))
+            args, kwargs = both = replace_streams(given, lambda stream: stream.view().whole())
             watch = Watch(both)
-            return freeze((self._fun(*args, **kwargs), watch.changes()))
+            try:
+                with streams_as_arrays():
+                    return freeze((self._fun(*args, **kwargs), watch.changes()))
+            except (TypeError, ValueError) as error:
+                for advice in set(filter(None, map(advice_on, jax.tree.leaves(both)))):
+                    error.add_note(advice)
+                raise
 
         closed, shapes = jax.make_jaxpr(call, return_shape=True)(*jax.tree.leaves(frozen))
         return closed, jax.tree.structure(shapes)
@@ -122,9 +132,11 @@ class _Rewriter:
         types = tuple(closed.in_avals), tuple(closed.out_avals)
         original = function = Staged(closed.jaxpr, (), *types)
         if jax.config.jax_disable_jit:
-            return original
+            return resolved(original)
         budget = options.memory_bytes or DEFAULT_MEMORY_BYTES
-        function = Restructuring(budget)(original)
+        function = resolved(
+            Restructuring(budget, with_streams=uses_streams(original.jaxpr))(original)
+        )
         # The passes may add to a carry, which must not turn a small budget into an error.
         options = dataclasses.replace(options, is_strict=function is original)
         jaxpr, decisions = take_loops(function.jaxpr, options)

@@ -28,6 +28,8 @@ _CACHE_BYTES_PER_SECOND = 3e9
 _ABOUT_AS_FAST = 1.02
 _NO_TIME_SECONDS = 0.002
 _FEW_BYTES = 64 * 2**20
+_WINDOW_BYTES = 16 * 2**20
+_WINDOW_STEPS = 8
 
 
 class _Machine(NamedTuple):
@@ -62,6 +64,7 @@ class Problem:
         scan_bytes: What `lax.scan` keeps for one step, if that is not `residual_bytes`.
         lossy: Records are converted on the device, which takes a second buffer.
         in_pairs: Steps run two at a time if the tape allows, which spares copies of the carry.
+        frame_bytes: What one step reads from streams and writes to targets.
     """
 
     length: int | None
@@ -77,6 +80,7 @@ class Problem:
     scan_bytes: int | None = None
     lossy: bool = False
     in_pairs: bool = False
+    frame_bytes: int = 0
     on_cpu: bool = True
     bytes_per_second: float = 500e6
     latency_seconds: float = 0.0005
@@ -236,6 +240,13 @@ def seconds_of_work(operations: float, equations: float, on_cpu: bool) -> float:
     return operations / machine.operations_per_second + equations * machine.seconds_per_equation
 
 
+def most_window_bytes(frame_bytes: int, buffer_bytes: int | None) -> int:
+    """Return the most that a segment's frames should take, since the host holds them too."""
+    if buffer_bytes is None:
+        return max(_WINDOW_BYTES, _WINDOW_STEPS * frame_bytes)
+    return max(frame_bytes, buffer_bytes // 4)
+
+
 def _options(problem: Problem, strategy: str, segment_length: int | None) -> Iterator[_Option]:
     steps = _steps(problem)
     if segment_length is not None:
@@ -243,6 +254,8 @@ def _options(problem: Problem, strategy: str, segment_length: int | None) -> Ite
     else:
         divisors = (length for length in range(1, min(steps, 256) + 1) if steps % length == 0)
         lengths = sorted({*_part_lengths(steps), *divisors})
+        most = most_window_bytes(problem.frame_bytes, problem.buffer_bytes)
+        lengths = [length for length in lengths if length * problem.frame_bytes <= most]
     for length in lengths:
         if strategy != "carries":
             yield _Option("residuals", length, length)
@@ -304,7 +317,8 @@ def _written_bytes(problem: Problem, option: _Option) -> int:
 def _device_bytes(problem: Problem, option: _Option) -> int:
     stacks = option.tape_length * problem.residual_bytes + option.checkpoints * problem.carry_bytes
     record = stacks if option.strategy == "residuals" else problem.carry_bytes
-    return problem.working_bytes + stacks + problem.lossy * record
+    windows = option.segment_length * problem.frame_bytes
+    return problem.working_bytes + stacks + windows + problem.lossy * record
 
 
 def _recomputed_steps(option: _Option, steps: int) -> int:
@@ -336,6 +350,7 @@ def _seconds(problem: Problem, option: _Option) -> float:
     backward += stacked / machine.stack_bytes_per_second
 
     handling = machine.seconds_per_record + record_bytes / machine.record_bytes_per_second
+    handling += machine.seconds_per_record * bool(problem.frame_bytes)
     in_flight = min(problem.concurrency, records_in_flight(record_bytes, problem.buffer_bytes))
     is_cached = _written_bytes(problem, option) <= problem.cache_bytes and problem.length
     transfer = record_bytes / (_CACHE_BYTES_PER_SECOND if is_cached else problem.bytes_per_second)

@@ -38,6 +38,7 @@ class HostSweep:
     local_shards: int  # How many devices of this process each write such a run.
     progress: bool
     on_drift: Callable[[float], None]  # Told by how much the sweep left the recorded trajectory.
+    in_order: bool = False  # It reads first to last, and leaves the records for others.
 
     def __post_init__(self) -> None:
         self.ticket = self.ticket.copy()
@@ -48,7 +49,7 @@ class HostSweep:
         self._runs = self._store.runs
         self._number = number if store_id == self._store.id else None
         self._run: SweepRun | None = None
-        self._prefetch = Prefetch()
+        self._prefetch = Prefetch(1 if self.in_order else -1)
         self._kept_as: Hashable = None
         self._loss: str | None = None
         self._bar: Any = None
@@ -82,7 +83,7 @@ class HostSweep:
             return (np.False_,)
         self._has_looked = True
         if self._number is not None:
-            self._run = self._runs.take(self._number, self.signature)
+            self._run = self._runs.take(self._number, self.signature, keep=self.in_order)
         return (np.bool_(self._is_dead or self._run is not None),)
 
     def locate_replay(self, *inputs: np.ndarray) -> Sequence[Any]:
@@ -125,7 +126,7 @@ class HostSweep:
     def turn(self, segments: np.ndarray) -> None:
         if self._run and self._kept_as and self._has_replayed:
             self._runs.offer(self._run)
-        self._show_bar("backward", int(segments))
+        self._show_bar("tangent" if self.in_order else "backward", int(segments))
 
     def get(self, index: np.ndarray) -> Sequence[Any]:
         """Answer `index + 1` and the record, or 0 and zeros. A stale flag could pass for true."""
@@ -162,7 +163,7 @@ class HostSweep:
         run, self._run = self._run, None
         if run is not None:
             self._runs.release(run, self._prefetch, damaged, quietly)
-            self._prefetch = Prefetch()
+            self._prefetch = Prefetch(self._prefetch.direction)
 
     def _final_error(self) -> StoreError:
         cause = self._loss or self._runs.last_loss or "another process's shard lost a record"

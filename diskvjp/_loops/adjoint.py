@@ -54,8 +54,11 @@ class Taped(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Adjoint:
+    """A taped loop and a step over its residuals: last to first, unless it is `in_order`."""
+
     forward: Loop
     backward: Staged
+    in_order: bool = False
 
 
 class Tape(NamedTuple):
@@ -174,6 +177,21 @@ def adjoint_of(loop: Loop, moving: Inputs, given: Outputs) -> Adjoint:
     )
     in_types = Inputs(tape.loop.step.out_types.residuals, (carry_types, sum_types), ys_types)
     return Adjoint(tape.loop, stage(backward, in_types))
+
+
+@memoized
+def linearized(loop: Loop, moving: Inputs) -> Adjoint:
+    """Return `L` as a step in order. Its carry is the tangents of the carry and the constants."""
+    tape = taped(loop, moving)
+    residual_types, types = tape.linear.in_types
+
+    def step(args: Inputs) -> Outputs:
+        carry, consts = args.carry
+        pushed = tape.linear(args.consts, Inputs(consts, carry, args.xs))
+        return Outputs((or_zeros(pushed.carry, types.carry), consts), pushed.ys)
+
+    in_types = Inputs(residual_types, (types.carry, types.consts), types.xs)
+    return Adjoint(tape.loop, stage(step, in_types), in_order=True)
 
 
 @memoized

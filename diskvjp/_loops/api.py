@@ -5,12 +5,15 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 # Bound now, so that a user may set `jax.lax.scan` and its siblings to the functions below.
-from jax.lax import fori_loop, scan, while_loop
+from jax.lax import fori_loop, while_loop
 
 from .._bridge.choice import StoreLike
 from .._planner import NO_STEPS, Plan
+from .._streams.api import Stream, advice_on, replace_streams, warn_of_memmaps
+from .._streams.views import scan_over_views
 from .adjoint import taped
 from .convert import is_loop, loop_of, run_on_disk
 from .options import check_options
@@ -47,7 +50,7 @@ def scan_with_disk_residuals(
         f: As in `lax.scan`. It must give the same result each time that it is run on the same
             values, so in reverse mode it may not use a mutable ref or an `io_callback`'s result.
         init: As in `lax.scan`.
-        xs: As in `lax.scan`.
+        xs: As in `lax.scan`. A leaf may be a `stream`.
         length: As in `lax.scan`.
         reverse: As in `lax.scan`.
         unroll: As in `lax.scan`.
@@ -75,7 +78,8 @@ def scan_with_disk_residuals(
         StoreError: The store cannot be written.
     """
     options = check_options(store, strategy, segment_length, memory, compression, progress)
-    return run_on_disk(lambda: scan(f, init, xs, length, reverse, unroll), options)
+    _checked(xs)
+    return run_on_disk(lambda: _scan(f, init, xs, length, reverse, unroll), options)
 
 
 def while_loop_with_disk_residuals(
@@ -149,10 +153,25 @@ def plan(
     """
     options = check_options(store, strategy, segment_length, memory, compression, progress)
     with jax.disable_jit(False):
-        closed = jax.make_jaxpr(lambda init, xs: scan(f, init, xs, length))(init, xs)
+        closed = jax.make_jaxpr(lambda init, xs: _scan(f, init, xs, length))(init, _checked(xs))
     eqn = next(filter(is_loop, closed.eqns), None)
     if eqn is None:
         return NO_STEPS
     loop = loop_of(eqn, options)
     inexact = lambda aval: jnp.issubdtype(aval.dtype, jnp.inexact) or None
     return plan_of(taped(loop, jax.tree.map(inexact, loop.types)).loop)
+
+
+def _scan(
+    f: Any, init: Any, xs: Any, length: Any, reverse: bool = False, unroll: int | bool = 1
+) -> Any:
+    return scan_over_views(f, init, replace_streams(xs, Stream.view), length, reverse, unroll)
+
+
+def _checked(xs: X) -> X:
+    leaves = jax.tree.leaves(xs, is_leaf=lambda node: isinstance(node, Stream))
+    for leaf in leaves:
+        if not isinstance(leaf, np.ndarray) and (advice := advice_on(leaf)):
+            raise TypeError(advice)
+    warn_of_memmaps(leaves)
+    return xs

@@ -33,6 +33,7 @@ def open_channel(
     lanes: tuple[int, ...],
     traits: Traits,
     on_drift: Callable[[float], None],
+    in_order: bool = False,
 ) -> Channel:
     """Return the channel for a sweep whose ticket has `lanes`, and whose steps have `traits`."""
     parts, options = take_apart(loop), loop.options
@@ -54,6 +55,7 @@ def open_channel(
         local_shards=local_shards(loop),
         progress=options.progress,
         on_drift=on_drift,
+        in_order=in_order,
     )
     return Channel(record_type, lanes, new_sweep)
 

@@ -46,6 +46,7 @@ from .adjoint import (
     adjoint_of,
     by_forward_rules,
     dual_adjoint,
+    linearized,
     reverse_in_memory,
     reversed_adjoint,
     taped,
@@ -66,6 +67,7 @@ from .loop import (
 )
 from .planning import is_rehearsing, plan_of
 from .sweeps import Receipt, Sweeps
+from .windows import run_in_windows
 
 _NO_END = np.zeros(2, np.uint32)
 
@@ -102,7 +104,7 @@ class Plain(_OnLoop):
         vars(self)["out_types"] = self._result_types
 
     def run(self, args: Inputs) -> Outputs:
-        return self.loop.run(args)
+        return run_in_windows(self.loop, args)
 
     def jvp(self, args: Tree, tangents: Tree) -> tuple[Outputs, Outputs]:
         loop = self.loop
@@ -125,7 +127,17 @@ class Plain(_OnLoop):
             (carry, sums), xs = backward(adjoint)(*args, receipt, Inputs((), start, cotangents.ys))
             return (Inputs(sums, carry, xs),)
 
-        return differentiate(self, args, tangents, moved, primal, together, record, transposed)
+        def pushed(args: Tree, receipt: Receipt, tangents: Tree) -> Outputs:
+            linear, (given,) = linearized(loop, moving), tangents
+            types = linear.backward.in_types[0]
+            start = or_zeros((given.carry, given.consts), types.carry)
+            (carry, _), ys = backward(linear)(
+                *args, receipt, Inputs((), start, keep(given.xs, types.xs))
+            )
+            return Outputs(carry, ys)
+
+        rules = primal, together, record, transposed, pushed
+        return differentiate(self, args, tangents, moved, *rules)
 
     def batch(self, axis: Axis, types: Tree, batched: Mask) -> Batching:
         # As a loop of its own if it can be: lanes that share a constant then share its cotangent.
@@ -238,7 +250,10 @@ class Unrecorded(_OnLoop):
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Backward(_OnLoop):
-    """From the loop's `Inputs`, a `Receipt` and the backward loop's `Inputs`, to its `Outputs`."""
+    """From the loop's `Inputs`, a `Receipt` and the backward loop's `Inputs`, to its `Outputs`.
+
+    One that goes in order is bound only while a `Linear` is run, and so is never differentiated.
+    """
 
     adjoint: Adjoint
     lanes: tuple[int, ...] = ()
@@ -254,7 +269,8 @@ class Backward(_OnLoop):
         return steps | Traits(axis_names=self.loop.traits.axis_names, x64=self.loop.options.x64)
 
     def run(self, args: Inputs, receipt: Receipt, back: Inputs) -> Outputs:
-        sweeps = Sweeps(self.loop, self.lanes, self.traits, args, receipt.trips, again=True)
+        in_order = self.adjoint.in_order
+        sweeps = Sweeps(self.loop, self.lanes, self.traits, args, receipt.trips, True, in_order)
         return sweeps.backward(self.adjoint, receipt, back)
 
     def working_bytes(self) -> int:
@@ -305,7 +321,7 @@ class Backward(_OnLoop):
         )
         receipt = receipt._replace(trips=diverging or None)
         inputs = args, receipt, step.inputs._replace(consts=back.consts)
-        fused = Backward(Adjoint(loop, step.value), lanes)
+        fused = Backward(Adjoint(loop, step.value, self.adjoint.in_order), lanes)
         return Batching(Vmapped(self, axis, inputs, step.outputs, fused), inputs, step.outputs)
 
 

@@ -130,6 +130,7 @@ def _problem(loop: Loop, platform: str, profile: Profile, footprint: Footprint) 
         scan_bytes=share(parts.uncut_types),
         lossy=loop.options.compression in LOSSY,
         in_pairs=runs_in_pairs(loop, platform),
+        frame_bytes=parts.windows.step_bytes,
         on_cpu=platform == "cpu",
         bytes_per_second=profile.bytes_per_second,
         latency_seconds=profile.latency_seconds,

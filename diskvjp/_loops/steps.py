@@ -8,7 +8,6 @@ from jax.extend.core import JaxprEqn, Var
 from .._bridge.lossy import LOSSY
 from .._tracing import compat, jaxprs
 from .._tracing.cost import count_work
-from .._tracing.interpreter import flattened
 from .._tracing.jaxprs import forwarded_inputs, variables
 from .._tracing.staged import Staged, memoized
 from .._tracing.trees import (
@@ -27,6 +26,7 @@ from .adjoint import Taped
 from .loop import Inputs, Loop
 from .residuals import rebuilding, values_to_store
 from .rounding import rounding_alike
+from .windows import Windows, windows_of
 
 # For a step with so few residuals, halving them saves less than the repeated operations cost.
 _FEW_BYTES = 4096
@@ -40,6 +40,7 @@ class Parts:
     """A step's residuals follow from constants, `xs`, and the few values that are stored.
 
     Attributes:
+        windows: What moves the frames of streams, which are among `step`'s `xs` and `ys`.
         fixed: The inputs that no step changes: the constants, and what the carry passes through.
         hoist: From those to `step`'s constants.
         step: The rest of the step. In the place of residuals it returns what must be stored.
@@ -48,6 +49,7 @@ class Parts:
         uncut_types: What `lax.scan` would stack for each step.
     """
 
+    windows: Windows
     fixed: Inputs
     hoist: Staged
     step: Staged
@@ -70,8 +72,9 @@ class Parts:
 
 @memoized
 def take_apart(loop: Loop) -> Parts:
-    fixed = _fixed_inputs(loop)
-    hoist, whole, constant = _hoist(loop, fixed)
+    windows = windows_of(loop)
+    fixed = _fixed_inputs(windows.step)
+    hoist, whole, constant = _hoist(windows.step, fixed)
     jaxpr, (types,) = whole.jaxpr, whole.in_types
     inputs = jax.tree.unflatten(jax.tree.structure(types), jaxpr.invars)
     outputs = jax.tree.unflatten(jax.tree.structure(whole.out_types), jaxpr.outvars)
@@ -106,7 +109,7 @@ def take_apart(loop: Loop) -> Parts:
         whole.out_types.residuals,
     )
     step = rounding_alike(step, [bool(flag) for flag in aligned(spine, step.out_types)])
-    return Parts(fixed, hoist, step, rebuild, needed, tuple(var.aval for var in uncut))
+    return Parts(windows, fixed, hoist, step, rebuild, needed, tuple(var.aval for var in uncut))
 
 
 @memoized
@@ -130,23 +133,22 @@ def runs_in_pairs(loop: Loop, platform: str) -> bool:
     )
 
 
-def _fixed_inputs(loop: Loop) -> Inputs:
-    types = loop.types
+def _fixed_inputs(step: Staged) -> Inputs:
+    (types,) = step.in_types
     first, count = len(jax.tree.leaves(types.consts)), len(jax.tree.leaves(types.carry))
-    origins = forwarded_inputs(loop.step.jaxpr)
+    origins = forwarded_inputs(step.jaxpr)
     passed = mask_from(types.carry, [origins[at] == first + at for at in range(count)])
     return Inputs(mask_of(types.consts), passed, nothing_of(types.xs))
 
 
-def _hoist(loop: Loop, fixed: Inputs) -> tuple[Staged, Staged, set[Var]]:
-    """Split a step into what the `fixed` inputs alone decide, and the rest, without calls.
+def _hoist(step: Staged, fixed: Inputs) -> tuple[Staged, Staged, set[Var]]:
+    """Split a step into what the `fixed` inputs alone decide, and the rest.
 
     A broadcast stays in the rest, where it is never an array. Also return the variables of the
     rest that are the same in every step.
     """
-    step = flattened(loop.step).without_dead_code()
-    jaxpr = step.jaxpr
-    inputs = jax.tree.unflatten(jax.tree.structure(loop.types), jaxpr.invars)
+    jaxpr, (in_types,) = step.jaxpr, step.in_types
+    inputs = jax.tree.unflatten(jax.tree.structure(in_types), jaxpr.invars)
     outputs = jax.tree.unflatten(jax.tree.structure(step.out_types), jaxpr.outvars)
     inputs, given = drop(inputs, fixed), jax.tree.leaves(keep(inputs, fixed))
     outputs = outputs._replace(carry=drop(outputs.carry, fixed.carry))
@@ -167,7 +169,7 @@ def _hoist(loop: Loop, fixed: Inputs) -> tuple[Staged, Staged, set[Var]]:
 
     types = lambda tree: jax.tree.map(lambda var: var.aval, tree)
     once = jaxprs.part_of(jaxpr, given, shared, early)
-    hoist = Staged(once, step.consts, (keep(loop.types, fixed),), types(shared))
+    hoist = Staged(once, step.consts, (keep(in_types, fixed),), types(shared))
     inputs = inputs._replace(consts=shared)
     rest = jaxprs.part_of(jaxpr, jax.tree.leaves(inputs), jax.tree.leaves(outputs), late[::-1], ())
     return hoist.without_dead_code(), Staged(rest, (), (types(inputs),), types(outputs)), constant

@@ -9,12 +9,17 @@ takes it in blocks.
 How many steps a segment has is computed at run time (see `repeat`). So no step is padding, and
 skipping a segment needs no branch, which would copy the cotangents.
 
+The map that `jax.linearize` returns is a backward sweep too, but one that takes the residuals *in
+order*, and leaves them for the next. Each segment of either sweep first reads its `windows`.
+
 Records are a cache. If one is missing or damaged, its segment runs zero steps, the whole forward
 sweep is replayed from the loop's inputs, and the backward sweep goes on where it stopped.
 
 JAX never transforms this code: it is traced only when an operation of `ops` is compiled.
 """
 
+import copy
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -80,6 +85,7 @@ class _Forward(NamedTuple):
     carry: Tree
     ys: Tree
     tape: Tree
+    deliveries: Tree
     alive: jax.Array | None = None
     trips: jax.Array | None = None
 
@@ -113,6 +119,7 @@ class Sweeps:
         traits: Those of all the steps that will run.
         trips: How many steps each lane of a while loop took, once that is known.
         again: The loop has run before, so its callbacks without results are muted.
+        in_order: The backward sweep takes the steps first to last.
     """
 
     def __init__(
@@ -123,12 +130,15 @@ class Sweeps:
         args: Inputs,
         trips: jax.Array | None = None,
         again: bool = False,
+        in_order: bool = False,
     ) -> None:
         self._loop, self._lanes, self._args, self._again = loop, lanes, args, again
         self._plan = plan = plan_of(loop)
         self._parts = parts = take_apart(loop)
         self._platform = planned_platform()
-        self._channel = open_channel(loop, plan, lanes, traits, warn_of_drift(loop, plan))
+        self._in_order = in_order
+        self._channel = open_channel(loop, plan, lanes, traits, warn_of_drift(loop, plan), in_order)
+        self._window: tuple[Index | int, Tree] = 0, None
         self._shared = opaque_scalars(parts.hoist(args._replace(xs=parts.fixed.xs)))
         self._trips = as_uniform(trips)
         self._writes_carries = plan.strategy == "carries"
@@ -141,7 +151,8 @@ class Sweeps:
         loop, types = self._loop, self._parts.step.out_types
         stored = nothing_of(types.residuals) if self._writes_carries else mask_of(types.residuals)
         step = self._parts.step.muted() if self._again else self._parts.step
-        step = step.only(Taped(mask_of(types.carry), wanted_ys, stored))
+        deliveries = (nothing_of if self._again else mask_of)(types.ys[1])
+        step = step.only(Taped(mask_of(types.carry), (wanted_ys, deliveries), stored))
         state = self._start(step, keep(self._args.carry, types.carry))
         if loop.cond is not None:
             alive = self._alive(state.carry)
@@ -149,7 +160,8 @@ class Sweeps:
         stop = jnp.int32(_MOST_STEPS if loop.length is None else loop.length)
         token, state = self._record(step, self._channel.start(), state, stop)
         outputs = fill(
-            Outputs(state.carry, state.ys), Outputs(self._args.carry, zeros(loop.stack(types.ys)))
+            Outputs(state.carry, state.ys),
+            Outputs(self._args.carry, zeros(loop.stack(types.ys[0]))),
         )
         end = lax.bitcast_convert_type(self._signature(state.carry), np.uint32)
         end = jnp.broadcast_to(jnp.stack([end, self._digest()]), (*self._lanes, 2))
@@ -160,31 +172,42 @@ class Sweeps:
         loop, channel, length = self._loop, self._channel, self._plan.segment_length
         steps = jnp.int32(loop.length) if self._trips is None else jnp.max(self._trips, initial=0)
         step = undo_step(adjoint, self._platform)
+        step = step.only(mask_of(step.out_types))
         # Under `vmap`, lanes may have been reordered, or have taken another branch of a `cond`.
         # Then these are not the inputs that the forward sweep had, and nothing can be checked.
         words = as_uniform(receipt.end).reshape(-1, 2)
         end, digest = jnp.max(words, 0, initial=0)
         is_whole = digest == self._digest()
 
-        def undo(at: Index, stored: Tree, back: Outputs) -> Outputs:
-            xs = self._slices(self._args.xs, at)
-            saved = Saved(self._shared, xs, stored)
+        segments = _divide(steps, length)
+        readers = [step.in_types[0].consts.xs]
+        readers += [self._parts.rerun(True).in_types[0].xs] * self._writes_carries
+
+        def undo(sweeps: Sweeps, at: Index, stored: Tree, back: Outputs) -> Outputs:
+            saved = Saved(self._shared, sweeps._xs(at), stored)
             carry, ys = step(Inputs(saved, back.carry, self._slices(cotangents.xs, at)))
             return Outputs(carry, set_row(back.ys, self._position(at), ys))
 
+        back = Outputs(cotangents.carry, zeros(loop.stack(step.out_types.ys)))
+        if self._in_order and self._writes_carries:
+            return self._alongside(undo, steps, back, readers)
+
         def undo_segment(both: tuple[_Backward, _Room]) -> tuple[_Backward, _Room]:
             (token, left, back, _, end, drift), room = both
-            token, intact, record = channel.get(token, left - 1, example)
-            start = (left - 1) * length
+            index = segments - left if self._in_order else left - 1
+            token, intact, record = channel.get(token, index, example)
+            start = index * length
             stop = start + jnp.where(intact, jnp.minimum(length, steps - start), 0)
+            sweeps = self._on_segment(start, stop, left == 1, *readers)
+            undo_here = functools.partial(undo, sweeps)
             if self._writes_carries:
                 begins = self._signature(record)
-                back, room, ends = self._recompute(undo, start, stop, record, back, room)
+                back, room, ends = sweeps._recompute(undo_here, start, stop, record, back, room)
                 found = drift_between(ends, end, loop, self._parts.carry_types)
                 drift = jnp.where(intact & is_whole, jnp.maximum(drift, found), drift)
                 end = jnp.where(intact, begins, end)
             else:
-                back = self._unwind(undo, start, stop, record, back)
+                back = sweeps._unwind(undo_here, start, stop, record, back)
             left -= intact.astype(np.int32)
             return _Backward(token, left, back, intact & (left > 0), end, drift), room
 
@@ -201,14 +224,34 @@ class Sweeps:
         example = self._example_record() if channel.wants_example else None
         state = _Backward(
             token=channel.open(receipt.ticket),
-            left=_divide(steps, length),
-            back=Outputs(cotangents.carry, zeros(loop.stack(step.out_types.ys))),
+            left=segments,
+            back=back,
             goes_on=jnp.bool_(True),
             end=jnp.where(end == 0, np.nan, lax.bitcast_convert_type(end, np.float32)),
             drift=jnp.float32(0),
         )
         _, state = while_loop(lambda both: both[1].goes_on, attempt, (jnp.int32(0), state))
         return jax.tree.map(lambda leaf: _nan_unless(state.left == 0, leaf), state.back)
+
+    def _alongside(
+        self, apply: Callable[..., Outputs], steps: Index, back: Outputs, readers: list[Tree]
+    ) -> Outputs:
+        """Run the loop again, with a step in order after each of its own. That needs no record."""
+        length, taping = self._plan.segment_length, self._parts.rerun(with_residuals=True)
+
+        def segment(index: Index, state: Tree) -> Tree:
+            start = index * length
+            stop = start + jnp.minimum(length, steps - start)
+            sweeps = self._on_segment(start, stop, stop == steps, *readers)
+
+            def one(done: Index, state: Tree) -> Tree:
+                carry, _, stored = sweeps._step(taping, state[0], start + done)
+                return carry, apply(sweeps, start + done, stored, state[1])
+
+            return self._pace(rare=True).repeat(stop - start, self._segment_counts, one, state)
+
+        start = keep(self._args.carry, self._parts.needed), back
+        return lax.fori_loop(jnp.int32(0), _divide(steps, length), segment, start)[1]
 
     def _find_records(self, token: Token, steps: Index) -> Token:
         """Take the forward sweep's run, or else a replay that was kept, or else replay."""
@@ -225,7 +268,7 @@ class Sweeps:
     def _record(
         self, step: Staged, token: Token, state: _Forward, stop: Index, rare: bool = False
     ) -> tuple[Token, _Forward]:
-        length = self._plan.segment_length
+        length, windows = self._plan.segment_length, self._parts.windows
 
         def segment(both: tuple[Token, _Forward]) -> tuple[Token, _Forward]:
             token, state = both
@@ -234,7 +277,11 @@ class Sweeps:
                 carry = keep(state.carry, self._parts.needed)
                 token = self._channel.put(token, index, jnp.int32(1), carry)
             end = start + jnp.minimum(length, stop - start)
-            state = self._advance(step, state, end, self._segment_counts, rare)
+            sweeps = self._on_segment(start, end, end == stop, step.in_types[0].xs)
+            state = state._replace(deliveries=windows.empty_deliveries(step, length))
+            state = sweeps._advance(step, state, end, self._segment_counts, rare)
+            windows.write(state.deliveries)
+            state = state._replace(deliveries=None)
             if not self._writes_carries:
                 token = self._channel.put(token, index, state.at - start, state.tape)
             return token, state
@@ -302,9 +349,11 @@ class Sweeps:
         start = state.at
 
         def one(state: _Forward) -> _Forward:
-            carry, ys, stored = self._step(step, state.carry, state.at, state.alive)
+            carry, (ys, sent), stored = self._step(step, state.carry, state.at, state.alive)
             ys = set_row(state.ys, self._position(state.at), ys)
-            moved = _Forward(state.at + 1, carry, ys, set_row(state.tape, state.at - start, stored))
+            tape = set_row(state.tape, state.at - start, stored)
+            sent = state.deliveries and set_row(state.deliveries, state.at - start, sent)
+            moved = _Forward(state.at + 1, carry, ys, tape, sent)
             if state.alive is None or state.trips is None:
                 return moved
             trips = state.trips + state.alive.astype(np.int32)
@@ -318,7 +367,7 @@ class Sweeps:
         self, undo: Callable[..., Outputs], start: Index, stop: Index, tape: Tree, back: Outputs
     ) -> Outputs:
         def one(done: Index, back: Outputs) -> Outputs:
-            at = stop - 1 - done
+            at = start + done if self._in_order else stop - 1 - done
             return undo(at, get_row(tape, at - start), back)
 
         return self._pace().repeat(stop - start, self._block_counts, one, back)
@@ -342,7 +391,7 @@ class Sweeps:
         types = step.out_types
         if tape is None:
             tape = zeros(stacked_types(types.residuals, self._plan.tape_length))
-        return _Forward(jnp.int32(at), carry, zeros(self._loop.stack(types.ys)), tape)
+        return _Forward(jnp.int32(at), carry, zeros(self._loop.stack(types.ys[0])), tape, None)
 
     def _room(self) -> _Room:
         if not self._writes_carries:
@@ -355,11 +404,30 @@ class Sweeps:
         """Return a record for XLA to infer shardings from. Its values are never computed."""
         carry = keep(self._args.carry, self._parts.needed)
         taping = self._parts.rerun(with_residuals=True)
-        state = self._advance(taping, self._start(taping, carry), jnp.int32(1), None, rare=True)
+        sweeps = copy.copy(self)
+        sweeps._window = 0, zeros(stacked_types(taping.in_types[0].xs[1], 1))
+        state = sweeps._advance(taping, self._start(taping, carry), jnp.int32(1), None, rare=True)
         return state.carry if self._writes_carries else state.tape
 
     def _step(self, step: Staged, carry: Tree, at: Index, alive: jax.Array | None = None) -> Taped:
-        return step(Inputs(self._shared, carry, self._slices(self._args.xs, at, alive)))
+        return step(Inputs(self._shared, carry, self._xs(at, alive)))
+
+    def _on_segment(self, start: Index, stop: Index, is_last: Index, *readers: Tree) -> "Sweeps":
+        """Return these sweeps with the windows that steps with such `xs` need for one segment."""
+        wanted = [
+            any(frame is not None for frame in each) for each in zip(*(xs[1] for xs in readers))
+        ]
+        windows, sweeps = self._parts.windows, copy.copy(self)
+        length = self._plan.segment_length
+        sweeps._window = (
+            start,
+            windows.read(self._args, wanted, start, stop - start, length, is_last),
+        )
+        return sweeps
+
+    def _xs(self, at: Index, alive: jax.Array | None = None) -> Tree:
+        start, frames = self._window
+        return self._slices(self._args.xs, at, alive), get_row(frames, at - start)
 
     def _slices(self, stacked: Tree, at: Index, alive: jax.Array | None = None) -> Tree:
         slices = get_row(stacked, self._position(at))

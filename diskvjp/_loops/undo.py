@@ -31,7 +31,7 @@ def undo_step(adjoint: Adjoint, platform: str) -> Staged:
         rebuilt = parts.rebuild(saved.shared, saved.xs, saved.stored)
         return adjoint.backward(args._replace(consts=rebuilt))
 
-    saved_types = Saved(parts.hoist.out_types, adjoint.forward.types.xs, parts.stored_types)
+    saved_types = Saved(parts.hoist.out_types, parts.step.in_types[0].xs, parts.stored_types)
     step = stage(undo, adjoint.backward.in_types[0]._replace(consts=saved_types))
     step = updating_in_place(concatenating_pads(flattened(step))).without_dead_code()
     return without_repeated_work(step, platform)

@@ -11,6 +11,7 @@ and leaves the rest exactly as JAX would run them.
 | `producers` | makes a scan's `xs` inside it |
 | `consumers` | moves what follows a scan into it, and reduces over time as it goes |
 | `second_run` | runs a scan again for what needs both its frames and a result of all of them |
+| `streams` | turns the uses of a stream into reads of a few frames |
 | `choice` | takes the loops that matter, and shares the budget among them |
 
 `restructure` puts all but the last in order. `growth` then says what still grows.

@@ -11,9 +11,10 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
+from .._streams.ops import Delivery, Put, is_op
 from .._tracing import compat
 from .._tracing.interpreter import Values
-from .._tracing.jaxprs import variables
+from .._tracing.jaxprs import op_of, variables
 from .._tracing.primitives import REDUCTIONS
 from .._tracing.trees import Tree, size_bytes, zeros
 from .axes import replaced, shape_of
@@ -52,7 +53,7 @@ class Accumulator:
         """Return what one frame contributes. It may be skipped for one that does not count."""
         return frames[0]
 
-    def add(self, state: Tree, part: Tree, row: Any, counts: Any) -> Tree:
+    def add(self, state: Tree, part: Tree, row: Any, counts: Any, piece: Piece) -> Tree:
         """Take in the part of the frame that begins at `row`, unless `counts` is false."""
         raise NotImplementedError
 
@@ -66,7 +67,7 @@ class Rows(Accumulator):
     def start(self, values: Values) -> Tree:
         return -zeros(self.var.aval) if _is_float(self.var.aval) else zeros(self.var.aval)
 
-    def add(self, state: Tree, part: Tree, row: Any, counts: Any) -> Tree:
+    def add(self, state: Tree, part: Tree, row: Any, counts: Any, piece: Piece) -> Tree:
         axis = self.pieces[0].span.axis
         window = tuple(range(state.ndim))
         numbers = lax.ScatterDimensionNumbers(window, (), (axis,))
@@ -93,7 +94,7 @@ class Sum(_OfEquation):
         total = total.astype(jnp.promote_types(total.dtype, np.float32))
         return total, total if sum(piece.span.count for piece in self.pieces) > _FEW_TERMS else None
 
-    def add(self, state: Tree, part: Tree, row: Any, counts: Any) -> Tree:
+    def add(self, state: Tree, part: Tree, row: Any, counts: Any, piece: Piece) -> Tree:
         total, excess = state
         part = _unless(counts, part, 0).astype(total.dtype)
         if excess is None:
@@ -112,7 +113,7 @@ class Fold(_OfEquation):
     def start(self, values: Values) -> Tree:
         return zeros(self.var.aval) + self._neutral()
 
-    def add(self, state: Tree, part: Tree, row: Any, counts: Any) -> Tree:
+    def add(self, state: Tree, part: Tree, row: Any, counts: Any, piece: Piece) -> Tree:
         return _FOLDS[self.eqn.primitive.name](state, _unless(counts, part, self._neutral()))
 
     def _neutral(self) -> jax.Array:
@@ -130,7 +131,7 @@ class Extreme(Fold):
     def measure(self, *frames: jax.Array) -> Tree:
         return extreme_and_ties(self.eqn, *frames)
 
-    def add(self, state: Tree, part: Tree, row: Any, counts: Any) -> Tree:
+    def add(self, state: Tree, part: Tree, row: Any, counts: Any, piece: Piece) -> Tree:
         (old, old_ties), (new, new_ties) = state, part
         new, new_ties = _unless(counts, new, self._neutral()), _unless(counts, new_ties, 0)
         low, high = (old, new) if self.eqn.primitive.name == "reduce_max" else (new, old)
@@ -172,7 +173,7 @@ class Picks(_OfEquation):
     def measure(self, *frames: jax.Array) -> Tree:
         return frames[0]
 
-    def add(self, state: Tree, part: Tree, row: Any, counts: Any) -> Tree:
+    def add(self, state: Tree, part: Tree, row: Any, counts: Any, piece: Piece) -> Tree:
         kept, places, indices = state
         own = lax.dynamic_slice_in_dim(places, row, part.shape[self._axis])
         at = *[slice(None)] * self._axis, jnp.where(counts, own, self._count)
@@ -217,12 +218,41 @@ class Picks(_OfEquation):
         return jnp.clip(rows, 0, self._length - 1)
 
 
+@dataclasses.dataclass(eq=False)
+class Written(Accumulator):
+    """A `write_stream`. Each frame goes to the target as soon as it is made."""
+
+    put: Put
+    trajectory: Trajectory
+
+    def start(self, values: Values) -> Tree:
+        return ()
+
+    def add(self, state: Tree, part: Tree, row: Any, counts: Any, piece: Piece) -> Tree:
+        span = piece.span
+        reads = self.trajectory.rows_read(piece)
+        rises = not reads or (reads[0].stride > 0) != self.trajectory.loop.reverse
+        last = span.count - 1 if rises else 0
+        target = dataclasses.replace(self.put.target, axis=span.axis)
+        put = dataclasses.replace(
+            self.put, target=target, last_row=span.first_row(last), is_whole=False
+        )
+        frames = jnp.moveaxis(lax.stop_gradient(part), span.axis, 0)
+        put(Delivery(jnp.asarray(row, np.int32), frames, jnp.asarray(counts)))
+        return ()
+
+    def finish(self, state: Tree) -> jax.Array:
+        return jnp.bool_(True)
+
+
 def accumulator_for(eqn: JaxprEqn, trajectory: Trajectory) -> Accumulator | None:
     """Return what stands for an equation that does away with the time axis, if anything can."""
     name, params, (first, *_) = eqn.primitive.name, eqn.params, eqn.invars
     tilings = [trajectory.tilings.get(var) if isinstance(var, Var) else None for var in eqn.invars]
     if name == "dot_general":
         return _contraction(eqn, tilings, trajectory)
+    if is_op(Put, eqn) and op_of(eqn).is_whole and tilings[0]:
+        return Written(eqn.outvars[0], trajectory.pieces[first], op_of(eqn), trajectory)  # type: ignore[index]
     if tilings[0] is None or any(tilings[1:]) or eqn.effects:
         return None
     axis, var, pieces = tilings[0].axis, eqn.outvars[0], trajectory.pieces[first]  # type: ignore[index]

@@ -14,10 +14,11 @@ from typing import NamedTuple
 
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from .._loops.convert import disk_equation
+from .._loops.convert import disk_equation, is_loop
 from .._loops.options import Options
 from .._planner import DEFAULT_MEMORY_BYTES
 from .._sizes import format_size
+from .._streams.ops import moves_frames
 from .._tracing import compat
 from .._tracing.compat import Kind
 from .._tracing.jaxprs import inner_jaxprs, map_equations
@@ -36,6 +37,7 @@ from .weights import (
 _SHARE_OF_HEAVIEST = 0.1
 _SHARE_OF_BUDGET = 0.25
 _LEAST_SHARE = 0.5
+_FEWEST_INNER_STEPS = 32
 
 # By a loop's body, which stays the same object when the program is traced again.
 _reasons_to_leave: weakref.WeakKeyDictionary[Jaxpr, str] = weakref.WeakKeyDictionary()
@@ -72,6 +74,14 @@ def _left(eqn: JaxprEqn, reason: str) -> JaxprEqn:
     return eqn
 
 
+def _moves_frames(eqn: JaxprEqn) -> bool:
+    """Return whether a loop's own step does so, as opposed to a loop within it."""
+    eqns = [each for body in inner_jaxprs(eqn) for each in body.eqns]
+    return moves_frames(eqns) or any(
+        _moves_frames(e) for e in eqns if compat.kind_of(e) in CONTAINERS
+    )
+
+
 class _Place(NamedTuple):
     """Where a jaxpr is: its residuals are kept `repeats` times over, and `cover` may hide it."""
 
@@ -92,7 +102,7 @@ class _Chooser:
 
     def _equation(self, eqn: JaxprEqn, place: _Place) -> JaxprEqn:
         kind = compat.kind_of(eqn)
-        if compat.looks_like_loop(eqn) and inexact_bytes(eqn.outvars):
+        if compat.looks_like_loop(eqn) and (inexact_bytes(eqn.outvars) or _moves_frames(eqn)):
             return self._loop(eqn, place)
         if kind in CONTAINERS:
             return compat.map_inner_jaxprs(eqn, lambda inner: self.rewrite(inner, place))
@@ -129,6 +139,9 @@ class _Chooser:
             )
             is_heavy = length is not None and weight_of(eqn) > too_much
             return Decision(eqn, False, reason, weight, is_heavy)
+        is_long = not place.within_taken or (length or 0) >= _FEWEST_INNER_STEPS
+        if is_long and _moves_frames(eqn) and is_loop(eqn) and not obstacle_to(eqn):
+            return Decision(eqn, True, "it reads a stream or writes a target", weight)
         if length is not None and weight <= too_much and is_minor:
             return Decision(eqn, False, f"{size}, which is little", weight)
         if obstacle := obstacle_to(eqn):

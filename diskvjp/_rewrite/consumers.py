@@ -28,7 +28,7 @@ from .._tracing.staged import Staged
 from .._tracing.trees import Tree, size_bytes, types_of, zeros
 from .accumulators import Accumulator, Rows, accumulator_for
 from .axes import replaced
-from .frames import Frames, evaluate, is_large, is_plain, rows_of, steps_of
+from .frames import Frames, evaluate, is_plain, rows_of, steps_of
 from .spans import Span
 from .trajectory import Piece, Trajectory
 from .weaving import Reader, around, counted_scan
@@ -50,12 +50,14 @@ def sink_consumers(function: Staged, trajectory: Trajectory) -> Staged | None:
                 with compat.at_line_of(eqn):
                     values[var] = loop.result(accumulator, values)
 
-    return around(function, [trajectory.eqn], loop.needs(), loop.run, finish)
+    return around(
+        function, [trajectory.eqn], loop.needs(), loop.run, finish, set(kept) - trajectory.stacks
+    )
 
 
 def _what_to_keep(function: Staged, trajectory: Trajectory) -> dict[Var, Accumulator | None]:
     """Return the cut, with `None` for an output that stays stacked; or nothing, for no change."""
-    tilings, stacks = trajectory.tilings, trajectory.stacks
+    tilings, stacks, framer = trajectory.tilings, trajectory.stacks, trajectory.framer
     ways: dict[Var, Accumulator] = {var: Rows(var, trajectory.pieces[var]) for var in tilings}
     edges, needed = [], []
     for eqn in function.jaxpr.eqns:
@@ -70,21 +72,31 @@ def _what_to_keep(function: Staged, trajectory: Trajectory) -> dict[Var, Accumul
             needed += operands
     costs: dict[Var, float] = {var: size_bytes(var.aval) for var in stacks}
     for var, way in ways.items():
-        costs[var] = way.size_bytes * (var not in tilings or is_large(var, *tilings[var][:2]))
-    sources = dict.fromkeys(stacks, math.inf)
+        costs[var] = way.size_bytes * (var not in tilings or framer.matters(var, *tilings[var][:2]))
     unsunk = {var: cost if var in stacks else math.inf for var, cost in costs.items()}
+    # A stream cannot be kept at all, so what meets one must be within the cut.
+    met = [(leaf.var, var) for var, way in ways.items() for leaf in _streams_in(way, trajectory)]
+    costs |= dict.fromkeys((stream for stream, _ in met), math.inf)
+    edges += met
+    sources = dict.fromkeys([*stacks, *(stream for stream, _ in met)], math.inf)
 
     # What is returned is kept anyway, but its cotangent need not be if the loss goes another way.
     returned = [var for var in variables(function.jaxpr.outvars) if var in tilings or var in stacks]
     cut, gains = set(), False
     for ends in (needed, returned):
-        before, after = (cheapest_cut(each, sources, edges, ends) for each in (unsunk, costs))
-        is_better = sum(map(costs.__getitem__, after)) < _WORTHWHILE * sum(
-            map(costs.__getitem__, before)
-        )
+        after = cheapest_cut(costs, sources, edges, ends)
+        before = after if met else cheapest_cut(unsunk, sources, edges, ends)
+        total = lambda cut: sum(map(costs.__getitem__, cut))
+        is_better = bool(met and after - stacks) or total(after) < _WORTHWHILE * total(before)
         cut |= after if is_better else before
         gains = gains or is_better
     return {var: None if var in stacks else ways[var] for var in costs if gains and var in cut}
+
+
+def _streams_in(way: Accumulator, trajectory: Trajectory) -> list[Frames]:
+    leaves = (leaf for piece in way.pieces for leaf in piece.leaves if leaf.span)
+    streams = trajectory.framer.streams
+    return [leaf for leaf in leaves if isinstance(leaf.var, Var) and leaf.var in streams]
 
 
 class _Loop:
@@ -148,7 +160,7 @@ class _Loop:
         for piece in accumulator.pieces:
             if piece.span.count == 1:
                 part = accumulator.measure(*evaluate(piece.frames, 0, read))
-                state = accumulator.add(state, part, piece.span.start, True)
+                state = accumulator.add(state, part, piece.span.start, True, piece)
         weak_type = accumulator.var.aval.weak_type  # type: ignore[attr-defined]
         return compat.with_weak_type(accumulator.finish(state), weak_type)
 
@@ -182,7 +194,7 @@ class _Loop:
 
         frames = list(map(frame_of, piece.leaves))
         part = measure(frames) if is_due is True else self._if_due(is_due, piece, measure, frames)
-        return accumulator.add(state, part, piece.span.first_row(frame), is_due)
+        return accumulator.add(state, part, piece.span.first_row(frame), is_due, piece)
 
     def _if_due(self, is_due: jax.Array, piece: Piece, measure: Any, frames: list[Any]) -> Tree:
         """A branch makes a GPU wait for the host, so it is only for what should not run in vain."""

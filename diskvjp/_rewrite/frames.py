@@ -11,10 +11,11 @@ import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 from jax.lax import scan
 
+from .._streams.ops import Rows, Whole, is_op
 from .._tracing import compat
 from .._tracing.compat import Kind
 from .._tracing.interpreter import inlined, staged_of
-from .._tracing.jaxprs import all_equations, op_of
+from .._tracing.jaxprs import all_equations, op_of, variables
 from .._tracing.primitives import FUSIBLE, REDUCTIONS
 from .._tracing.staged import Staged, stage
 from .._tracing.traits import is_repeatable
@@ -64,6 +65,8 @@ class Framer:
     ) -> None:
         self._makers = {var: (eqn, at) for eqn in jaxpr.eqns for at, var in enumerate(eqn.outvars)}
         self._stacks, self._timed = stacks, timed
+        self.streams = {eqn.outvars[0] for eqn in jaxpr.eqns if is_op(Whole, eqn)}
+        self._streamed = _reached_from(self.streams, jaxpr)
         self._found: dict[tuple[Var, Span | None], Frames] = {}
 
     def frames(self, var: Any, span: Span | None) -> Frames:
@@ -82,12 +85,16 @@ class Framer:
         operands = tuple(itertools.starmap(self.frames, recipe.operands))
         return Frames(var, span, recipe.make, operands, eqn)
 
+    def matters(self, var: Var, axis: int = 0, rows_per_step: int = 1) -> bool:
+        """What comes from a stream is treated alike however small a test makes it."""
+        return var in self._streamed or is_large(var, axis, rows_per_step)
+
     def _find(self, var: Var, span: Span | None) -> Frames:
         if var in self._stacks or var in self._timed:
             if span is None or (var in self._stacks and span.axis != 0):
                 raise MixesError
             return Frames(var, span) if var in self._stacks else self.made(var, span)
-        if span and var in self._makers and is_large(var, span.axis, span.width):
+        if span and var in self._makers and self.matters(var, span.axis, span.width):
             try:
                 return self.made(var, span)
             except (MixesError, StraddlesError):
@@ -111,6 +118,16 @@ class _BodyFramer(Framer):
 def is_large(var: Any, axis: int = 0, rows_per_step: int = 1) -> bool:
     size, rows = size_bytes(var.aval), shape_of(var)[axis] // rows_per_step
     return size >= min(_LARGE_BYTES, _LARGE_ROW_BYTES * max(1, rows))
+
+
+def _reached_from(streams: set[Var], jaxpr: Jaxpr) -> set[Var]:
+    """Return the streams, and what is computed from them other than by a loop with a carry."""
+    found = set(streams)
+    for eqn in jaxpr.eqns if streams else ():
+        reads_one = not found.isdisjoint(variables(eqn.invars))
+        if reads_one and not getattr(compat.as_loop(eqn), "carry", 0):
+            found.update(eqn.outvars)
+    return found
 
 
 def steps_of(wanted: Iterable[Frames]) -> list[Frames]:
@@ -261,7 +278,9 @@ def can_run_twice(eqn: JaxprEqn) -> bool:
     They need not if it holds a `custom_vjp`, whose backward rule may clip, say.
     """
     inner = list(compat.inner_jaxprs(eqn))
-    is_opaque = lambda each: op_of(each) or compat.kind_of(each) is Kind.CUSTOM_VJP
+    is_opaque = lambda each: (
+        (op_of(each) and not is_op(Rows | Whole, each)) or compat.kind_of(each) is Kind.CUSTOM_VJP
+    )
     holds_rule = any(is_opaque(each) for jaxpr in inner for each in all_equations(jaxpr))
     return not eqn.effects and not holds_rule and all(map(is_repeatable, inner))
 

@@ -8,6 +8,7 @@ from typing import Any
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
 from .._loops.convert import stops_by_lane
+from .._streams.ops import Whole, is_op
 from .._tracing import compat
 from .._tracing.compat import Kind
 from .._tracing.interpreter import inlined, retrace, staged_of
@@ -21,6 +22,7 @@ from .fusing import fuse
 from .lanes import with_one_condition
 from .producers import sink_producers
 from .second_run import run_again
+from .streams import first_whole_use, localized, refusal_of, stacks_a_stream, through_a_scan
 from .trajectory import LONGEST_SHIFT, Trajectory
 from .weights import CONTAINERS, inexact_bytes, obstacle_to
 
@@ -46,6 +48,7 @@ class Restructuring:
     budget_bytes: int
     in_loop: bool = False
     in_equinox: bool = False
+    with_streams: bool = False
     _done: dict[Any, Any] = dataclasses.field(default_factory=dict, compare=False)
 
     def __call__(self, function: Staged) -> Staged:
@@ -54,16 +57,19 @@ class Restructuring:
             return function
         function = _replacing(function, self._opens, opened)
         function = _replacing(function, _is_by_lane, with_one_condition)
+        function = localized(function) if self.with_streams else function
         try:
             function = self._without_trajectories(function)
         except Exception:  # The program is right as it is, and `growth` will say what it keeps.
             _logger.warning("offload could not rewrite a trajectory, and leaves it", exc_info=True)
+        function = self._without_whole_streams(function) if self.with_streams else function
         return _replacing(function, self._changes_inside, self._rebuilt)
 
     def _has_work(self, jaxpr: Jaxpr) -> bool:
         if (key := ("work", self, jaxpr)) not in self._done:
             self._done[key] = any(
                 self._opens(eqn)
+                or is_op(Whole, eqn)
                 or _is_by_lane(eqn)
                 or self._has_stacks(eqn)
                 or self._holds_work(eqn)
@@ -110,7 +116,9 @@ class Restructuring:
         loop = compat.as_loop(eqn)
         if loop is None or not isinstance(loop.length, int) or loop.length < _FEWEST_STEPS:
             return False
-        stacks = [var for var in _stacks(eqn) if is_large(var)]
+        stacks = [
+            var for var in _stacks(eqn) if is_large(var) or (self.with_streams and not self.in_loop)
+        ]
         is_heavy = size_bytes([var.aval for var in stacks]) >= _INNER_SHARE * self.budget_bytes
         matters = not self.in_loop or loop.length >= _FEWEST_INNER_STEPS or is_heavy
         return bool(stacks) and matters and not obstacle_to(eqn)
@@ -133,6 +141,21 @@ class Restructuring:
         flat = inlined(function, may_pass_a_stack).without_dead_code()
         sunk = self._sunk(flat, _MOST_RUNS)
         return function if sunk is flat else sunk
+
+    def _without_whole_streams(self, function: Staged) -> Staged:
+        """Give a loop of its own to each use of a stream that no trajectory's loop has taken in."""
+        while use := first_whole_use(function.jaxpr):
+            looped, at = through_a_scan(function, *use)
+            trajectory = Trajectory(looped.jaxpr, _scans(looped)[at])
+            sunk = sink_consumers(looped, trajectory)
+            if (sunk is None or stacks_a_stream(sunk.jaxpr)) and (
+                twice := run_again(looped, trajectory)
+            ):
+                sunk = self._sunk(twice, 1)
+            if sunk is None or stacks_a_stream(sunk.jaxpr):
+                raise refusal_of(trajectory.first_to_mix(looped.jaxpr) or use[0])
+            function = localized(sunk)
+        return function
 
     def _lengths(self, jaxpr: Jaxpr) -> set[int]:
         """Return those of the scans with stacks, here and in calls and checkpoints."""

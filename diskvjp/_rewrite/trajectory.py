@@ -9,6 +9,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var
 from .._tracing import compat
 from .._tracing.compat import Kind
 from .._tracing.jaxprs import variables
+from .._tracing.primitives import REDUCTIONS
 from .axes import shape_of
 from .frames import Framer, Frames
 from .spans import MixesError, Span, StraddlesError, Tiling, tiling_after
@@ -97,6 +98,12 @@ class Trajectory:
     def rows_read(self, piece: Piece) -> list[Span]:
         """Return the spans of the stacks that a piece reads."""
         return [leaf.span for leaf in piece.leaves if leaf.span and self.is_stack(leaf.var)]
+
+    def first_to_mix(self, jaxpr: Jaxpr) -> JaxprEqn | None:
+        """Return the first equation that reads a timed array, and is neither timed nor a sum."""
+        is_timed = lambda atoms: not self.tilings.keys().isdisjoint(variables(atoms))
+        mixing = (eqn for eqn in jaxpr.eqns if is_timed(eqn.invars) and not is_timed(eqn.outvars))
+        return next((eqn for eqn in mixing if eqn.primitive.name not in REDUCTIONS), None)
 
     def is_stack(self, atom: Any) -> bool:
         return isinstance(atom, Var) and atom in self.stacks

@@ -1,7 +1,7 @@
 """Builds a scan that does more at each step, and the function around it."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -90,12 +90,13 @@ def around(
     needs: Iterable[Any],
     run: Callable[[Values], None],
     finish: Callable[[JaxprEqn, Values], None] = lambda eqn, values: None,
+    made: Container[Var] = (),
 ) -> Staged:
     """Trace the function with `run(values)` in the place of the loops, once `needs` are computed.
 
     `run` gives values to the loops' results that are still needed. An equation that reads one
-    without a value is left out, and `finish` may give values to its results in another way. If an
-    output is left without one, that is an error, so nothing can be lost unnoticed.
+    without a value is left out, and `finish` gives values to those in `made` in another way. If
+    an output is left without one, that is an error, so nothing can be lost unnoticed.
     """
     eqns = function.jaxpr.eqns
     is_loop = lambda eqn: any(eqn is loop for loop in loops)
@@ -114,7 +115,8 @@ def around(
         values.run([*eqns[:first], *reversed(moved)])
         run(values)
         for eqn in reversed(after):
-            if eqn.effects or all(var in values for var in variables(eqn.invars)):
+            is_made = bool(eqn.outvars) and all(var in made for var in eqn.outvars)
+            if not is_made and (eqn.effects or all(var in values for var in variables(eqn.invars))):
                 values.run([eqn])
             finish(eqn, values)
         return values.results(function)

@@ -6,7 +6,16 @@ This layer knows NumPy and backends, and nothing of JAX. `io.py` opens with its 
 from .io import WRITE_LESS, Prefetch, Stats, records_in_flight
 from .layout import LOSSLESS, Layout, Leaf
 from .runs import SweepRun
-from .store import OpenStore, Profile, Store, before_close, find_store, open_store, store_at
+from .store import (
+    OpenStore,
+    Profile,
+    Store,
+    before_close,
+    before_flush,
+    find_store,
+    open_store,
+    store_at,
+)
 
 __all__ = [
     "LOSSLESS",
@@ -20,6 +29,7 @@ __all__ = [
     "Store",
     "SweepRun",
     "before_close",
+    "before_flush",
     "find_store",
     "open_store",
     "records_in_flight",

@@ -110,12 +110,13 @@ class Record:
 
 @dataclass(eq=False)
 class Prefetch:
-    """The reads in flight just below the index that one consumer of a run last asked for.
+    """The reads in flight just beyond the index that one consumer of a run last asked for.
 
     Their window starts narrow and doubles with each record. If it opened at once, the record that
     the computation is waiting for would share the store's bandwidth with all the others.
     """
 
+    direction: int = -1
     window: int = 0
     reads: dict[int, Future[Bytes]] = field(default_factory=dict)
 
@@ -201,13 +202,14 @@ class Io:
         size = run.layout.size_bytes
         self.touch(run)
         widest = records_in_flight(size, self._buffer_bytes)
+        following = lambda count: range(
+            index, index + count * prefetch.direction, prefetch.direction
+        )
         window = min(widest, prefetch.window or records_in_flight(size, _FIRST_WINDOW_BYTES))
         with self.lock:
             if (record := run.records.get(index)) is None:
                 raise StoreError(run.failure or "the store was cleared")
-            self._read_ahead(
-                run, prefetch, range(index, index - (window if ahead else 1), -1), index
-            )
+            self._read_ahead(run, prefetch, following(window if ahead else 1), index)
             read = prefetch.reads.pop(index)
         try:
             with contextlib.nullcontext() if read.done() else self._stalled():
@@ -220,7 +222,7 @@ class Io:
             self.count(records_read=1, bytes_read=record.size_bytes)
             if ahead and window < widest:
                 prefetch.window = min(2 * window, widest)
-                self._read_ahead(run, prefetch, range(index - 1, index - prefetch.window, -1))
+                self._read_ahead(run, prefetch, following(prefetch.window)[1:])
         return record.layout.unpack(data)
 
     def drop_reads(self, run: Run, prefetch: Prefetch) -> None:

@@ -27,6 +27,7 @@ _PILE_OF_LARGE_RUNS = 16
 @dataclasses.dataclass(eq=False)
 class SweepRun(Run):
     kept_as: Hashable = None  # For a replay, the key under which later sweeps find it.
+    is_kept: bool = False  # Reading a record does not delete it.
     users: int = 1  # How many sweeps are writing or reading it.
 
     @property
@@ -70,6 +71,7 @@ class Runs:
         with self._lock:
             number = self._io.number_run()
             run = SweepRun(number, layout, signature, active_at=number, kept_as=kept_as)
+            run.is_kept = bool(kept_as)
             self._all[number] = run
             if not is_one_of_many:
                 self._lone_runs.add(number)
@@ -94,13 +96,15 @@ class Runs:
                 self._readable[run.key] = run
             self.stop_replaying(run.kept_as)
 
-    def take(self, number: int, signature: Hashable) -> SweepRun | None:
-        """Take a forward sweep's run, if it has this signature and nobody took it before."""
+    def take(self, number: int, signature: Hashable, keep: bool) -> SweepRun | None:
+        """Take a forward sweep's run, if it has this signature and nobody has used it up."""
         self._io.check_open()
         with self._lock:
             run = self._readable.get(number)
             if run is not None and run.signature == signature:
-                del self._readable[number]
+                run.is_kept = run.is_kept or keep
+                if not run.is_kept:
+                    del self._readable[number]
                 return self._use(run)
             was_evicted = number in self._evicted
         if was_evicted:
@@ -142,7 +146,7 @@ class Runs:
             self._io.check_open()
             loss = self.last_loss = f"record {index} of run {run.number} is lost: {cause}"
             return loss
-        if not run.kept_as:
+        if not run.is_kept:
             self._io.delete(run, [index])
         return arrays
 

@@ -45,10 +45,13 @@ _exiting = threading.Event()
 before_close: list[Callable[[], None]] = []
 """Functions by which a higher layer waits for its work, which may still need a store."""
 
+before_flush: list[Callable[[], None]] = []
+"""Functions by which a higher layer ends its own writes, and frees what nothing can read."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Profile:
-    """All that the planner knows of a store. The first four fields are those of its `Backend`."""
+    """All that the loops know of a store. The first four fields are those of its `Backend`."""
 
     bytes_per_second: float
     latency_seconds: float
@@ -56,6 +59,7 @@ class Profile:
     concurrency: int
     max_bytes: int | None
     buffer_bytes: int | None
+    patience_seconds: float = PATIENCE_SECONDS
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -77,6 +81,7 @@ class _Settings:
             speed.concurrency,
             self.max_bytes,
             self.buffer_bytes,
+            self.patience_seconds,
         )
 
 
@@ -135,7 +140,9 @@ class Store:
         self._last_stats = Stats()
 
     def flush(self) -> None:
-        """Wait until every queued write and deletion is done."""
+        """Wait until every queued write and deletion is done, those of `write_stream` too."""
+        for tidy in before_flush:
+            tidy()
         if opened := find_store(self._id):
             opened.flush()
 

@@ -29,6 +29,7 @@ from .trees import (
     or_zeros,
     size_bytes,
     tangent_types,
+    types_of,
 )
 
 _MOST_COPIED_BYTES = 256 * 2**20
@@ -78,15 +79,22 @@ class Derivative(Op):
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Linear(Op):
-    """From `(saved, tangents)` to tangents, with `transposed` from `(saved, cotangents)` back."""
+    """From `(saved, tangents)` to tangents, with `transposed` from `(saved, cotangents)` back.
+
+    `from_records` gives what `apply` does without running the loop, but cannot be differentiated.
+    """
 
     apply: Callable[[Tree, Tree], Tree]
     transposed: Callable[[Tree, Tree], Tree]
     out_types: Tree
     traits: Traits
+    from_records: Callable[[Tree, Tree], Tree] | None = None
 
     def run(self, saved: Tree, tangents: Tree) -> Tree:
-        return self.apply(saved, tangents)
+        return (self.from_records or self.apply)(saved, tangents)
+
+    def jvp(self, args: Tree, tangents: Tree) -> tuple[Tree, Tree]:
+        return stage(self.apply, *types_of(args)).jvp(mask_of(tangents))(args, tangents)
 
     def run_eagerly(self, *args: Tree) -> Tree:
         return self.run(*args)
@@ -109,6 +117,7 @@ class Linear(Op):
             transposed,
             axis.add_to(self.out_types, lane_axes(moved)),
             self.traits.outside(axis.name),
+            self.from_records and over_lanes(axis, self.from_records, (saved, moving), moved),
         )
         return Batching(op, (saved, moving), moved)
 
@@ -122,6 +131,7 @@ def differentiate(
     together: Callable[[Tree, Tree], tuple[Tree, Tree]],
     record: Callable[[Tree], tuple[Tree, Tree]],
     transposed: Callable[[Tree, Tree, Tree], Tree],
+    pushed: Callable[[Tree, Tree, Tree], Tree] | None = None,
 ) -> tuple[Tree, Tree]:
     """Return the results of `op` and their tangents, in a form that suits either mode.
 
@@ -131,6 +141,7 @@ def differentiate(
         together: From `(args, tangents)` to `(results, tangents)`.
         record: From `args` to the results and to a receipt for `transposed`.
         transposed: From `(args, receipt, cotangents)` to the cotangents of `args`.
+        pushed: From `(args, receipt, tangents)` to the results' tangents, if a receipt helps.
     """
     moved_types = tangent_types(keep(op.out_types, moved))
     linear = Linear(
@@ -138,6 +149,7 @@ def differentiate(
         lambda saved, cotangents: transposed(saved[0], saved[1], cotangents),
         moved_types,
         op.traits,
+        pushed and (lambda saved, tangents: pushed(saved[0], saved[1], tangents)),
     )
 
     def apart(args: Tree, tangents: Tree) -> Tree:

@@ -11,9 +11,11 @@ Under JAX's upgrade flags, checkpoints and custom rules are all one primitive, a
 import copy
 import dataclasses
 import enum
+import inspect
 import itertools
 import os
 import re
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -322,6 +324,14 @@ def source_of(eqn: JaxprEqn) -> str:
             if found and not frame.startswith(_OUR_FOLDER):
                 return f"{os.path.basename(found[1])}:{found[2]}"
     return "an unknown line"
+
+
+def numpy_function_in_use() -> str | None:
+    """Return the name of the outermost function of `jax.numpy` that is running, for a message."""
+    codes = [frame.f_code for frame, _ in traceback.walk_stack(inspect.currentframe())]
+    folder = os.path.join(_JAX_FOLDER, "_src", "numpy")
+    names = [code.co_name for code in codes if code.co_filename.startswith(folder)]
+    return names[-1].strip("_").removeprefix("operator_") if names else None
 
 
 def is_named_axis(effect: Any) -> bool:

@@ -1,0 +1,202 @@
+"""Moves a step's reads of streams, and its writes, out to one call for each segment.
+
+A *window* is the frames of a whole segment, on the device. The step gets its own from there, like
+`xs`, so they are never residuals. That needs the rows of each step before it runs: they must follow
+from constants, `xs` and counters alone. Any other read stays in the step, and calls the host there.
+"""
+
+import dataclasses
+from typing import Any, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+
+from .._planner import most_window_bytes
+from .._streams.cursors import Limits
+from .._streams.ops import Delivery, Put, Rows, is_op, moves_frames
+from .._tracing import jaxprs
+from .._tracing.interpreter import flattened
+from .._tracing.jaxprs import all_equations, op_of, variables
+from .._tracing.op import target_platform
+from .._tracing.staged import Staged, memoized
+from .._tracing.trees import Mask, Tree, get_row, set_row, size_bytes, stacked_types, zeros
+from .loop import Inputs, Loop, Outputs
+from .repeat import Pace
+
+Index = jax.Array
+
+_PASS_ON = ("convert_element_type", "copy", "optimization_barrier")
+_MOST_INDEX_ELEMENTS = 4096
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Windows:
+    """A loop's step without its reads and writes.
+
+    Attributes:
+        step: Its `xs` are `(xs, frames)`, and its `ys` are `(ys, deliveries)`.
+        schedule: From the loop's `Inputs` at some step to each read's key and rows.
+        increments: What a step adds to each leaf of the carry that is a counter.
+    """
+
+    loop: Loop
+    step: Staged
+    reads: tuple[Rows, ...]
+    puts: tuple[Put, ...]
+    schedule: Staged
+    increments: Tree
+
+    @property
+    def step_bytes(self) -> int:
+        return size_bytes((self.step.in_types[0].xs[1], self.step.out_types.ys[1]))
+
+    def read(
+        self, args: Inputs, wanted: Mask, start: Index, count: Index, length: int, is_last: Index
+    ) -> Tree:
+        """Return the `wanted` windows of `length` steps from `start`, of which `count` will run."""
+        loop = self.loop
+
+        def rows_at(at: Index) -> Tree:
+            count = lambda leaf, by: leaf if by is None else leaf + (by * at).astype(leaf.dtype)
+            carry = jax.tree.map(count, args.carry, self.increments)
+            xs = get_row(args.xs, (loop.length or 0) - 1 - at if loop.reverse else at)
+            return self.schedule(Inputs(args.consts, carry, (None, xs) if loop.masked else xs))
+
+        if not any(wanted):
+            return tuple(None for _ in self.reads)
+        keys, rows = jax.vmap(rows_at, out_axes=(None, 0))(start + lax.iota(np.int32, length))
+        return tuple(
+            op.window(key, some, count, is_last, self._limits) if is_wanted else None
+            for op, key, some, is_wanted in zip(self.reads, keys, rows, wanted, strict=True)
+        )
+
+    def empty_deliveries(self, step: Staged, length: int) -> Tree:
+        return zeros(stacked_types(step.out_types.ys[1], length))
+
+    def write(self, deliveries: Tree) -> None:
+        for op, delivery in zip(self.puts, deliveries, strict=True):
+            if delivery.frames is not None:
+                dataclasses.replace(op, limits=self._limits)(delivery)
+
+    @property
+    def _limits(self) -> Limits:
+        """Records, and each stream and target, get an equal share of the store's buffer."""
+        profile = self.loop.options.store.assumed_profile()
+        shares = 1 + len(self.reads) + len(self.puts)
+        buffer_bytes = profile.buffer_bytes and max(1, profile.buffer_bytes // shares)
+        return Limits(buffer_bytes, profile.patience_seconds)
+
+
+@memoized
+def windows_of(loop: Loop) -> Windows:
+    step = flattened(loop.step).without_dead_code()
+    jaxpr = step.jaxpr
+    inputs = jax.tree.unflatten(jax.tree.structure(loop.types), jaxpr.invars)
+    outputs = jax.tree.unflatten(jax.tree.structure(step.out_types), jaxpr.outvars)
+    increments = jax.tree.map(lambda *ends: _increment(jaxpr, *ends), inputs.carry, outputs.carry)
+    reads = _foreseeable_reads(jaxpr, inputs, outputs, increments, loop.masked)
+    puts = [eqn for eqn in jaxpr.eqns if is_op(Put, eqn) and not op_of(eqn).is_whole]
+
+    def staged(inputs: Inputs, outputs: Tree, eqns: list[JaxprEqn]) -> Staged:
+        types = lambda tree: jax.tree.map(lambda var: var.aval, tree)
+        part = jaxprs.part_of(jaxpr, jax.tree.leaves(inputs), jax.tree.leaves(outputs), eqns)
+        return Staged(part, step.consts, (types(inputs),), types(outputs))
+
+    asked = tuple(tuple(eqn.invars[at] for eqn in reads) for at in (0, 1))
+    schedule = staged(inputs, asked, jaxpr.eqns if reads else []).muted()
+    moved = set(map(id, (*reads, *puts)))
+    rest = staged(
+        inputs._replace(xs=(inputs.xs, tuple(eqn.outvars[0] for eqn in reads))),
+        outputs._replace(ys=(outputs.ys, tuple(Delivery(*eqn.invars) for eqn in puts))),
+        [eqn for eqn in jaxpr.eqns if id(eqn) not in moved],
+    )
+    return Windows(
+        loop,
+        rest.without_dead_code() if moved else rest,
+        tuple(map(op_of, reads)),
+        tuple(map(op_of, puts)),
+        schedule.only(tuple((True,) * len(reads) for _ in asked)),
+        increments,
+    )
+
+
+def run_in_windows(loop: Loop, args: Inputs) -> Outputs:
+    """Run a loop that records nothing."""
+    has_frames = loop.length and moves_frames(all_equations(loop.step.jaxpr))
+    if not has_frames or not (windows := windows_of(loop)).step_bytes:
+        return loop.run(args)
+    options, steps, step = loop.options, loop.length or 0, windows.step
+    most_bytes = most_window_bytes(windows.step_bytes, options.store.assumed_profile().buffer_bytes)
+    most_bytes = min(most_bytes, (options.memory_bytes or most_bytes * 4) // 4)
+    length = min(steps, options.segment_length or max(1, most_bytes // windows.step_bytes))
+    pace = Pace(target_platform() == "cpu", min(loop.unroll or length, length))
+
+    def segment(index: Index, outputs: Outputs) -> Outputs:
+        start = index * length
+        count = jnp.minimum(length, steps - start)
+        wanted = (True,) * len(windows.reads)
+        frames = windows.read(args, wanted, start, count, length, start + count == steps)
+
+        def one(offset: Index, state: Tree) -> Tree:
+            (carry, ys), deliveries = state
+            row = steps - 1 - (start + offset) if loop.reverse else start + offset
+            xs = get_row(args.xs, row), get_row(frames, offset)
+            carry, (y, delivery) = step(Inputs(args.consts, carry, xs))
+            return Outputs(carry, set_row(ys, row, y)), set_row(deliveries, offset, delivery)
+
+        state = outputs, windows.empty_deliveries(step, length)
+        outputs, deliveries = pace.repeat(count, {length, steps % length}, one, state)
+        windows.write(deliveries)
+        return outputs
+
+    start = Outputs(args.carry, zeros(loop.stack(step.out_types.ys[0])))
+    return lax.fori_loop(np.int32(0), np.int32(-(-steps // length)), segment, start)
+
+
+def _increment(jaxpr: Jaxpr, before: Var, after: Any) -> int | None:
+    """Return what a step adds to a leaf of its carry, if that is always the same whole number."""
+    aval: Any = before.aval
+    if aval.shape or not jnp.issubdtype(aval.dtype, jnp.integer):
+        return None
+    total = 0
+    for eqn in reversed(jaxpr.eqns):
+        if not any(var is after for var in eqn.outvars):
+            continue
+        name, operands = eqn.primitive.name, cast(list[Any], eqn.invars)
+        if name in ("add", "sub") and isinstance(operands[1], Literal):
+            total, after = total + int(operands[1].val) * (1 if name == "add" else -1), operands[0]
+        elif name in _PASS_ON and [var.aval.dtype for var in operands] == [aval.dtype]:
+            after = operands[0]
+        else:
+            return None
+    return total if after is before else None
+
+
+def _foreseeable_reads(
+    jaxpr: Jaxpr, inputs: Inputs, outputs: Any, increments: Tree, masked: bool
+) -> list[JaxprEqn]:
+    ends = zip(*map(jax.tree.leaves, (inputs.carry, outputs.carry)), strict=True)
+    constant = {*jaxpr.constvars, *jax.tree.leaves(inputs.consts), *(a for a, b in ends if a is b)}
+    counters = jax.tree.map(lambda var, by: var if by else None, inputs.carry, increments)
+    is_small = lambda var: getattr(var.aval, "size", np.inf) <= _MOST_INDEX_ELEMENTS
+    xs = inputs.xs[1] if masked else inputs.xs
+    known = constant | set(filter(is_small, jax.tree.leaves((counters, xs))))
+    reads = []
+    for eqn in jaxpr.eqns:
+        operands = variables(eqn.invars)
+        if eqn.effects or not known.issuperset(operands):
+            continue
+        if is_op(Rows, eqn):
+            varies = not constant.issuperset(operands)
+            reads += [eqn] * (varies and constant.issuperset(variables(eqn.invars[:1])))
+        elif op_of(eqn) or "callback" in eqn.primitive.name:
+            continue
+        elif constant.issuperset(operands):
+            constant.update(eqn.outvars)
+            known.update(eqn.outvars)
+        else:
+            known.update(filter(is_small, eqn.outvars))
+    return reads

@@ -1,0 +1,254 @@
+"""Turns the uses of a stream, which a trace sees as one whole array, into reads of a few frames.
+
+`localized` hands a stream to each loop, branch and call as a `View`, so that every jaxpr that uses
+one makes its own `Whole`. The passes for trajectories then slice that within their loops, like any
+array with a time axis. What they leave gets a loop of its own (`through_a_scan`), into which its
+consumers can sink. Last, `resolved` turns the slices into reads, and refuses anything else.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.ad_checkpoint import checkpoint_name
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
+from jax.lax import scan
+
+from .._loops.convert import run_on_disk
+from .._loops.ops import Plain
+from .._streams.ops import Put, Whole, is_op, needs_whole
+from .._streams.views import View, is_view, scan_over_views
+from .._tracing import compat
+from .._tracing.compat import Kind
+from .._tracing.interpreter import Values, interpret
+from .._tracing.jaxprs import all_equations, op_of, variables
+from .._tracing.staged import Staged, stage
+from .._tracing.trees import Tree
+from .axes import replaced, shape_of
+from .trajectory import LONGEST_SHIFT
+
+_COPY = "a frame of a stream"
+
+
+def has_streams(jaxpr: Jaxpr) -> bool:
+    return any(is_op(Whole, eqn) for eqn in all_equations(jaxpr))
+
+
+def uses_streams(jaxpr: Jaxpr) -> bool:
+    return any(is_op(Whole | Put, eqn) for eqn in all_equations(jaxpr))
+
+
+def localized(function: Staged) -> Staged:
+    return _Follower(is_last=False).over(function)
+
+
+def resolved(function: Staged) -> Staged:
+    """Raises a `TypeError` that names the first operation to need a whole stream."""
+    return _Follower(is_last=True).over(function)
+
+
+def first_whole_use(jaxpr: Jaxpr) -> tuple[JaxprEqn, Var] | None:
+    """Return the first equation here that `resolved` would refuse, and the stream that it uses."""
+    streams = {
+        eqn.outvars[0] for eqn in jaxpr.eqns if is_op(Whole, eqn) and not op_of(eqn).may_load
+    }
+    return next(
+        (
+            (eqn, var)
+            for eqn in jaxpr.eqns
+            for at, var in enumerate(eqn.invars)
+            if isinstance(var, Var) and var in streams and not _follows(eqn, at)
+        ),
+        None,
+    )
+
+
+def through_a_scan(function: Staged, first: JaxprEqn, stream: Var) -> tuple[Staged, int]:
+    """Let the whole uses of a stream, from `first` on, read a scan that stacks its frames.
+
+    Also return how many scans come before that one.
+    """
+    eqns = function.jaxpr.eqns
+    cut = next(at for at, eqn in enumerate(eqns) if eqn is first)
+
+    def rewritten(*args: Tree) -> Tree:
+        values = Values.at_start(function, args)
+        values.run(eqns[:cut])
+        with compat.at_line_of(first):
+            _, copy = scan(
+                lambda _, frame: (None, checkpoint_name(frame, _COPY)), None, values[stream]
+            )
+
+        def rule(eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
+            is_copied = lambda at: eqn.invars[at] is stream and not _follows(eqn, at)
+            return compat.bind(eqn, [copy if is_copied(at) else x for at, x in enumerate(args)])
+
+        values.run(eqns[cut:], rule)
+        return values.results(function)
+
+    before = sum(compat.kind_of(eqn) is Kind.SCAN for eqn in eqns[:cut])
+    return stage(rewritten, *function.in_types), before
+
+
+def stacks_a_stream(jaxpr: Jaxpr) -> bool:
+    """Return whether a scan from `through_a_scan` still returns the stream's own frames."""
+    bodies = (loop.body.jaxpr for loop in map(compat.as_loop, jaxpr.eqns) if loop)
+    return any(
+        eqn.params.get("name") == _COPY and eqn.outvars[0] in variables(body.outvars)
+        for body in bodies
+        for eqn in body.eqns
+    )
+
+
+def refusal_of(eqn: JaxprEqn) -> TypeError:
+    kind = compat.kind_of(eqn)
+    name = eqn.primitive.name if kind is Kind.OTHER else kind.value
+    return needs_whole(f"The {name} at {compat.source_of(eqn)}")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Follower:
+    """Runs a jaxpr with a `View` for each stream."""
+
+    is_last: bool
+
+    def over(self, function: Staged) -> Staged:
+        if not has_streams(function.jaxpr):
+            return function
+        function = function.without_dead_code()
+        run = lambda *args: self._results(interpret(function, args, self._rule()))
+        return stage(run, *function.in_types).without_dead_code()
+
+    def _inside(self, body: ClosedJaxpr, *args: Any) -> Sequence[Any]:
+        return self._results(self._call(body, *args))
+
+    def _call(self, body: ClosedJaxpr, *args: Any) -> Sequence[Any]:
+        values = Values(zip([*body.jaxpr.constvars, *body.jaxpr.invars], [*body.consts, *args]))
+        values.run(body.jaxpr.eqns, self._rule())
+        return tuple(map(values.read, body.jaxpr.outvars))
+
+    def _results(self, results: Tree) -> Tree:
+        array = lambda x: self._array(x, None) if is_view(x) else x
+        return jax.tree.map(array, results, is_leaf=is_view)
+
+    def _rule(self) -> Any:
+        arrays: dict[int, tuple[View, jax.Array]] = {}
+
+        def rule(eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
+            if is_op(Whole, eqn):
+                op = op_of(eqn)
+                return [View(*args, op.shape, op.dtype, op.may_load)]  # type: ignore[call-arg]
+            for at, arg in enumerate(args):
+                if is_view(arg) and not self._keeps(eqn, at):
+                    if id(arg) not in arrays:
+                        arrays[id(arg)] = arg, self._array(arg, eqn)
+                    args[at] = arrays[id(arg)][1]
+            if any(map(is_view, args)) or any(map(has_streams, compat.inner_jaxprs(eqn))):
+                with compat.at_line_of(eqn):
+                    return self._apply(eqn, args)
+            return compat.bind(eqn, args)
+
+        return rule
+
+    def _keeps(self, eqn: JaxprEqn, at: int) -> bool:
+        loop = compat.as_loop(eqn)
+        waits = isinstance(op_of(eqn), Plain) or (loop is not None and at >= loop.consts)
+        return _follows(eqn, at) and (self.is_last or not waits)
+
+    def _array(self, view: View, user: JaxprEqn | None) -> jax.Array:
+        if not self.is_last:
+            return view.whole()
+        if view.may_load:
+            return view.read(np.arange(view.shape[0], dtype=np.int32))
+        raise refusal_of(user) if user else needs_whole("Returning it from a function or a branch")
+
+    def _apply(self, eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
+        kind, loop = compat.kind_of(eqn), compat.as_loop(eqn)
+        if rule := _SLICERS.get(eqn.primitive.name):
+            return [rule(eqn, *args)]
+        if isinstance(op := op_of(eqn), Plain):
+            # Its own scan is made again, with the reads in it.
+            given = eqn.params["structure"].unflatten(
+                [x.whole() if is_view(x) else x for x in args]
+            )
+            closed = jax.make_jaxpr(op.loop.run)(*jax.tree.map(jax.typeof, given))
+            return run_on_disk(lambda: self._inside(closed, *args), op.loop.options)
+        if kind is Kind.CALL and (body := compat.body_of(eqn)):
+            return self._call(ClosedJaxpr(compat.as_called(body.jaxpr, eqn), body.consts), *args)
+        if loop is None or loop.cond is not None:
+            return compat.rebuild(eqn, args, self._inside)
+        consts, init, xs = loop.group(args)
+
+        def step(carry: Any, slices: Any) -> Any:
+            results = self._inside(loop.body, *consts, *carry, *slices)
+            return results[: loop.carry], results[loop.carry :]
+
+        carry, ys = scan_over_views(step, init, xs, loop.length, loop.reverse, loop.unroll)
+        return *carry, *ys
+
+
+def _follows(eqn: JaxprEqn, at: int) -> bool:
+    """Return whether the equation can take a view as its operand number `at`."""
+    kind, name, shape = compat.kind_of(eqn), eqn.primitive.name, shape_of(eqn.invars[at])
+    if isinstance(op := op_of(eqn), Plain):
+        consts, carry = (len(jax.tree.leaves(each)) for each in op.loop.types[:2])
+        return not consts <= at < consts + carry
+    if loop := compat.as_loop(eqn):
+        return not loop.consts <= at < loop.consts + loop.carry
+    if kind is Kind.COND:
+        return eqn.params.get("branches_platforms") is None
+    if kind in (Kind.CALL, Kind.CHECKPOINT):
+        return not eqn.params.get("differentiated") and compat.body_of(eqn) is not None
+    if at or name not in _SLICERS:
+        return False
+    if name == "gather":
+        indices, width = math.prod(shape_of(eqn.invars[1])[:-1]), eqn.params["slice_sizes"][0]
+        return 0 in eqn.params["dimension_numbers"].start_index_map and indices * width < shape[0]
+    rows, *frame = shape_of(eqn.outvars[0])
+    return tuple(frame) == shape[1:] or (rows < shape[0] and rows <= LONGEST_SHIFT + 1)
+
+
+def _slice(eqn: JaxprEqn, view: View) -> Any:
+    starts, strides = eqn.params["start_indices"], eqn.params["strides"] or (1,) * len(view.shape)
+    rows = shape_of(eqn.outvars[0])[0]
+    part = view.part(np.int32(starts[0]), strides[0], rows)
+    is_small = rows < view.shape[0] and rows <= LONGEST_SHIFT + 1
+    if shape_of(eqn.outvars[0]) == part.shape:
+        return dataclasses.replace(part, may_load=view.may_load or is_small)
+    limits = replaced(eqn.params["limit_indices"], 0, rows)
+    frames = part.read(np.arange(rows, dtype=np.int32))
+    return lax.slice(frames, replaced(starts, 0, 0), limits, replaced(strides, 0, 1))
+
+
+def _dynamic_slice(eqn: JaxprEqn, view: View, start: Any, *starts: Any) -> Any:
+    rows = shape_of(eqn.outvars[0])[0]
+    part = view.part(jnp.clip(start, 0, view.shape[0] - rows).astype(np.int32), 1, rows)
+    if shape_of(eqn.outvars[0]) == part.shape:
+        return dataclasses.replace(part, may_load=view.may_load or rows < view.shape[0])
+    frames = part.read(np.arange(rows, dtype=np.int32))
+    return compat.bind(eqn, [frames, jnp.zeros_like(start), *starts])[0]
+
+
+def _gather(eqn: JaxprEqn, view: View, indices: jax.Array) -> jax.Array:
+    """Read the rows of each index, one after another, and gather from those."""
+    column, width = (
+        eqn.params["dimension_numbers"].start_index_map.index(0),
+        eqn.params["slice_sizes"][0],
+    )
+    indices = jnp.asarray(indices, np.int32)
+    starts = jnp.clip(indices[..., column], 0, view.shape[0] - width)
+    frames = view.read((starts[..., None] + np.arange(width, dtype=np.int32)).ravel())
+    places = width * jnp.arange(starts.size, dtype=np.int32).reshape(starts.shape)
+    if eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
+        places = jnp.where(indices[..., column] == starts, places, -1)
+    return compat.bind(
+        eqn, [frames, indices.at[..., column].set(places)], indices_are_sorted=False
+    )[0]
+
+
+_SLICERS: dict[str, Any] = {"slice": _slice, "dynamic_slice": _dynamic_slice, "gather": _gather}

@@ -1,0 +1,161 @@
+"""Reads a source ahead of one place in a program, in whichever direction that is going."""
+
+import dataclasses
+import itertools
+import math
+import os
+import threading
+import weakref
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._backends import PATIENCE_SECONDS
+from .._store.workers import Workers
+from .sources import Source, checksum_of, next_tick, source_at
+
+_AHEAD_BYTES = 16 * 2**20
+_MOST_THREADS = 4
+# One place in a program may be run by several threads, on different streams.
+_MOST_CURSORS = 2
+
+
+class Limits(NamedTuple):
+    """What a store's settings allow one stream."""
+
+    buffer_bytes: int | None = None
+    patience_seconds: float = PATIENCE_SECONDS
+
+
+@dataclasses.dataclass(eq=False)
+class _Block:
+    """Lives while some cursor wants it. It may serve any tick up to that of its making."""
+
+    tick: int
+    reading: Future[None] | None = None
+    rows: Any = None
+    checksum: int = 0
+
+
+class _Shared:
+    """The threads, and the blocks that any cursor holds. A forked child starts afresh."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.workers = Workers(threading.RLock(), _MOST_THREADS, on_idle=lambda: None)
+        self.blocks: weakref.WeakValueDictionary[Any, _Block] = weakref.WeakValueDictionary()
+
+
+_shared = _Shared()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_shared.__init__)  # type: ignore[misc]
+
+
+class Reader:
+    """Answers the reads of one place in a program."""
+
+    def __init__(self, frame_shape: tuple[int, ...], dtype: Any, limits: Limits) -> None:
+        self._frame_shape, self._dtype, self._limits = frame_shape, np.dtype(dtype), limits
+        self._cursors: dict[Any, _Cursor] = {}
+
+    def read(self, key: np.ndarray, rows: np.ndarray, count: int, is_last: bool) -> np.ndarray:
+        """Return the frames of the first `count` of `rows`, and zeros for the rest."""
+        frames = np.empty((*rows.shape, *self._frame_shape), self._dtype)
+        frames[count:] = 0
+        # The branch of a `cond` that is not taken may get zeros for its key.
+        if not key.any() or not frames[:count].size:
+            return np.zeros_like(frames)
+        name = tuple(key.tolist())
+        cursor = self._cursors.pop(name, None)
+        cursor = cursor or _Cursor(source_at(key), name[1], self._dtype, self._limits)
+        into = frames[:count].reshape(-1, *self._frame_shape)
+        if cursor.read(rows[:count].reshape(-1), into, is_last):
+            self._cursors = dict([*self._cursors.items(), (name, cursor)][-_MOST_CURSORS:])
+        return frames
+
+
+class _Cursor:
+    """Holds the blocks of the latest request, and those of the next few if it goes on so."""
+
+    def __init__(self, source: Source, tick: int, dtype: np.dtype[Any], limits: Limits) -> None:
+        self._source, self._array = source, source.array
+        self._tick, self._dtype, self._limits = tick, dtype, limits
+        self._held: dict[int, _Block] = {}
+        self._first_row: int | None = None
+        self._course: Any = None
+        self._depth = 1
+
+    def read(self, rows: np.ndarray, into: np.ndarray, is_last: bool) -> bool:
+        """Fill `into`. Return whether more requests are likely."""
+        source = self._source
+        rows = np.clip(rows, 0, source.shape[0] - 1)
+        blocks, offsets = np.divmod(rows, source.block_rows)
+        first, wanted = int(rows.min()), np.unique(blocks).tolist()
+        moved = 0 if self._first_row is None or is_last else first - self._first_row
+        shift = round(moved / source.block_rows) or int(np.sign(moved))
+        self._first_row = first
+        if self._course != (wanted, shift) and (shift or not self._held.keys() >= set(wanted)):
+            self._course = wanted, shift
+            self._hold(wanted, shift)
+        edges = [0, *(np.flatnonzero(np.diff(blocks)) + 1).tolist(), len(rows)]
+        for start, stop in itertools.pairwise(edges):
+            index = int(blocks[start])
+            block = self._held[index]
+            assert block.reading is not None
+            block.reading.result()
+            source.check(index, block.checksum, self._tick)
+            np.take(block.rows, offsets[start:stop], 0, into[start:stop], "clip")
+        return not is_last and rows.max() + moved >= 0 and first + moved < source.shape[0]
+
+    def _hold(self, wanted: list[int], shift: int) -> None:
+        """The depth grows while guesses are right, so that jumping about wastes little."""
+        source = self._source
+        block_bytes = source.block_rows * math.prod(source.shape[1:]) * self._dtype.itemsize
+        if self._limits.buffer_bytes is None:
+            most = len(wanted) + max(len(wanted), _AHEAD_BYTES // block_bytes)
+        else:
+            most = max(len(wanted), self._limits.buffer_bytes // block_bytes)
+        self._depth = min(2 * self._depth, most) if self._held.keys() & set(wanted) else 1
+        later = (at + shift * trip for trip in range(1, self._depth + 1) for at in wanted)
+        ahead = dict.fromkeys(at for at in later if 0 <= at < source.block_count)
+        ahead = [at for at in ahead if at not in wanted][: most - len(wanted)]  # type: ignore[assignment]
+        with _shared.lock:
+            self._held = self._blocks(wanted) | self._blocks(sorted(ahead))
+
+    def _blocks(self, indices: list[int]) -> dict[int, _Block]:
+        found, new, tick = {}, [], next_tick()
+        for index in indices:
+            name = self._source.number, index, self._dtype
+            block = _shared.blocks.get(name)
+            if block is None or block.tick < self._tick or _has_failed(block):
+                block = _shared.blocks[name] = _Block(tick)
+                new.append(index)
+            found[index] = block
+        # Neighbours are read with one call, within which Zarr makes its requests side by side.
+        for _, run in itertools.groupby(enumerate(new), lambda pair: pair[1] - pair[0]):
+            blocks = weakref.WeakValueDictionary({index: found[index] for _, index in run})
+            reading = _shared.workers.submit(
+                _filler(self._source, blocks, self._dtype, self._limits)
+            )
+            for block in blocks.values():
+                block.reading = reading
+        return found
+
+
+def _filler(source: Source, blocks: Any, dtype: np.dtype[Any], limits: Limits) -> Any:
+    def fill() -> None:
+        if not (wanted := dict(blocks)):
+            return
+        indices = range(min(wanted), max(wanted) + 1)
+        for index, rows in zip(indices, source.read(indices, limits.patience_seconds)):
+            if block := wanted.get(index):
+                block.checksum = checksum_of(rows)
+                with np.errstate(over="ignore"):
+                    block.rows = rows.astype(dtype, copy=False)
+
+    return fill
+
+
+def _has_failed(block: _Block) -> bool:
+    return bool(block.reading and block.reading.done() and block.reading.exception())

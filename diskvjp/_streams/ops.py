@@ -1,0 +1,201 @@
+"""The operations by which a program reads a stream and writes a target."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import JaxprEqn
+
+from .._bridge.record import RecordType
+from .._bridge.shards import Shards
+from .._tracing.jaxprs import op_of
+from .._tracing.op import Batching, Op
+from .._tracing.staged import Axis, memoized
+from .._tracing.traits import Traits
+from .._tracing.trees import Mask, Tree, moved_to, nothing_of
+from .cursors import Limits, Reader
+from .targets import Target, Writer
+
+_FLAG = jax.core.ShapedArray((), np.bool_)
+
+NOT_BY_LANE = (
+    "A stream cannot have the lanes of a vmap. Give it in_axes=None, or close over it; for "
+    "several streams, call once for each."
+)
+
+
+def needs_whole(operation: str) -> TypeError:
+    return TypeError(
+        f"{operation} needs the whole of a stream, which would load it into memory. A stream can "
+        "be a leaf of a disk loop's xs, be indexed or sliced in time, or be used frame by frame "
+        "under diskvjp.offload. If it does fit, pass the array itself."
+    )
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Whole(Op):
+    """From a key, a first row and a stride to an array that only `offload`'s passes ever see.
+
+    It `may_load` if it is a small part of its stream.
+    """
+
+    shape: tuple[int, ...]
+    dtype: Any
+    may_load: bool = False
+
+    traits = Traits()
+
+    def __post_init__(self) -> None:
+        vars(self)["out_types"] = jax.core.ShapedArray(self.shape, self.dtype)
+
+    def run(self, *_: Any) -> Tree:
+        raise needs_whole("An operation")
+
+    def batch(self, axis: Axis, types: Tree, batched: Mask) -> Batching:
+        raise ValueError(NOT_BY_LANE)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Rows(Op):
+    """From a key and an array of row numbers to those frames."""
+
+    rows_shape: tuple[int, ...]
+    frame_shape: tuple[int, ...]
+    dtype: Any
+    limits: Limits
+    traits: Traits
+
+    def __post_init__(self) -> None:
+        shape = *self.rows_shape, *self.frame_shape
+        vars(self)["out_types"] = jax.core.ShapedArray(shape, self.dtype)
+
+    def run(self, key: jax.Array, rows: jax.Array) -> jax.Array:
+        return self.window(key, rows[None], jnp.int32(1), jnp.bool_(False), self.limits)[0]
+
+    def window(
+        self, key: jax.Array, rows: jax.Array, count: jax.Array, is_last: jax.Array, limits: Limits
+    ) -> jax.Array:
+        """Return the frames for the first `count` of many steps' rows."""
+        reader = Reader(self.frame_shape, self.dtype, limits)
+
+        def read(_shard: Any, key: Any, rows: Any, count: Any, is_last: Any) -> Sequence[Any]:
+            return np.True_, reader.read(key, rows, int(count), bool(is_last))
+
+        frames = jax.core.ShapedArray((*rows.shape, *self.frame_shape), self.dtype)
+        return _undivided(frames, (key, rows)).fetch(read, [_FLAG], key, rows, count, is_last)[1]
+
+    def batch(self, axis: Axis, types: Tree, batched: Mask) -> Batching:
+        if batched[0]:
+            raise ValueError(NOT_BY_LANE)
+        op = dataclasses.replace(self, rows_shape=(axis.size, *self.rows_shape))
+        return Batching(op, batched, True)
+
+
+@functools.lru_cache(maxsize=256)
+def rows_op(rows_shape: Any, frame_shape: Any, dtype: Any, limits: Limits, x64: bool) -> Rows:
+    """The same object each time, so that an eager call compiles once."""
+    return Rows(rows_shape, frame_shape, dtype, limits, Traits(x64=x64))
+
+
+class Delivery(NamedTuple):
+    """Frames for a target from `row` on, with time first, unless they do not count."""
+
+    row: Any
+    frames: Any
+    counts: Any
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Put(Op):
+    """Writes a `Delivery`, or one for each of many steps. Its result is of no use.
+
+    Attributes:
+        last_row: The call that delivers this row waits until all frames are in the target.
+        is_whole: It is a `write_stream` that no pass has touched: its one argument is all values.
+    """
+
+    target: Target
+    last_row: int
+    limits: Limits
+    traits: Traits
+    is_whole: bool = False
+
+    out_types = _FLAG
+
+    def run(self, given: Any) -> jax.Array:
+        if not self.traits.effects:
+            return jnp.bool_(False)
+        delivery = Delivery(np.int32(0), given, np.True_) if self.is_whole else given
+        writer, (rows, frames, counts) = Writer(self.target, self.limits), delivery
+        if not jnp.ndim(rows):
+            rows, frames, counts = (jnp.expand_dims(each, 0) for each in delivery)
+
+        def put(shard: Any, rows: Any, counts: Any, frames: Any) -> Sequence[Any]:
+            due = np.flatnonzero(counts) if shard == 0 else ()
+            for at in due:
+                writer.put(int(rows[at]), frames[at])
+            if len(due) and self.last_row in rows[due]:
+                writer.finish()
+            return (np.True_,)
+
+        frames = moved_to(frames, jax.memory.Space.Device)
+        kind = _undivided(jax.core.ShapedArray(frames.shape, frames.dtype), frames)
+        return kind.send(put, [_FLAG], [rows, counts], frames)[0]
+
+    def run_eagerly(self, *args: Tree) -> Tree:
+        if not self.is_whole:
+            return super().run_eagerly(*args)
+        if self.traits.effects:
+            self.target.write(0, np.asarray(*args), self.limits)
+            self.target.flush(self.limits)
+        return jnp.bool_(True)
+
+    def jvp(self, args: Tree, tangents: Tree) -> tuple[Tree, Tree]:
+        return self(*args), nothing_of(self.out_types)
+
+    def batch(self, axis: Axis, types: Tree, batched: Mask) -> Batching:
+        if not self.traits.effects:
+            return Batching(self, batched, None)
+        raise ValueError(
+            "write_stream is under a vmap, whose lanes would overwrite each other in the target. "
+            "Return the values from the vmap, and write them all to a target with an axis for them."
+        )
+
+    @memoized
+    def muted(self) -> Op:
+        return dataclasses.replace(self, traits=Traits(x64=self.traits.x64))
+
+
+def writing_traits() -> Traits:
+    """A write has the effect of `jax.debug.callback`, which JAX keeps and allows everywhere."""
+    effects = jax.make_jaxpr(lambda: jax.debug.callback(lambda: None))().effects
+    return Traits(frozenset(effects), x64=bool(jax.enable_x64.value))
+
+
+def is_op(kinds: Any, eqn: JaxprEqn) -> bool:
+    return isinstance(op_of(eqn), kinds)
+
+
+def moves_frames(eqns: Iterable[JaxprEqn]) -> bool:
+    return any(is_op(Rows | Put, eqn) for eqn in eqns)
+
+
+def check_devices(values: Tree) -> Shards:
+    """Return the devices, each of which gets whole frames, or say why that cannot be."""
+    shards = Shards.of(jax.tree.map(jax.typeof, values))
+    is_manual = any(shards.mesh.shape[name] > 1 for name in shards.mesh.manual_axes)
+    if is_manual or (shards.mesh.size > 1 and jax.process_count() > 1):
+        raise NotImplementedError(
+            "A stream is read and written whole frames at a time, by one process, so it cannot be "
+            "used under shard_map or on a mesh that spans several processes. Use it under a "
+            "sharded jit of one process, or give each process its own stream and computation."
+        )
+    return shards
+
+
+def _undivided(frames: Any, beside: Tree) -> RecordType:
+    return RecordType(frames, [0], check_devices(beside), first_axis=frames.ndim)

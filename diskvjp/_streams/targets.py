@@ -1,0 +1,128 @@
+"""Fills an array of the user's behind the computation, a whole chunk at a time."""
+
+import collections
+import dataclasses
+import os
+import threading
+import weakref
+from concurrent.futures import Future
+from typing import Any
+
+import numpy as np
+
+from .._store.workers import Workers
+from . import arrays
+from .cursors import Limits
+
+_QUEUED_BYTES = 16 * 2**20
+
+
+class _Shared:
+    """One thread writes all targets, so no two writes to one chunk overlap."""
+
+    def __init__(self) -> None:
+        self.workers = Workers(threading.RLock(), 1, on_idle=lambda: None)
+        self.writers: weakref.WeakSet[Writer] = weakref.WeakSet()
+
+
+_shared = _Shared()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_shared.__init__)  # type: ignore[misc]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Target:
+    """An array and the axis along which it is filled. Equal only for the very same array."""
+
+    array: Any
+    axis: int = 0
+
+    def __hash__(self) -> int:
+        return id(self.array)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Target) and other.array is self.array and other.axis == self.axis
+
+    def write(self, start: int, frames: np.ndarray, limits: Limits) -> None:
+        """Write frames, whose first axis is the target's `axis`, and wait for that."""
+        stop = start + len(frames)
+        place = (*[slice(None)] * self.axis, slice(start, stop))
+        values = np.moveaxis(frames, 0, self.axis).astype(self.array.dtype, copy=False)
+        attempt = lambda: self.array.__setitem__(place, values)
+        doing = f"Writing frames {start} to {stop - 1}"
+        arrays.patiently(attempt, self.array, doing, limits.patience_seconds)
+        arrays.release_pages(self.array)
+
+    def flush(self, limits: Limits) -> None:
+        if callable(flush := getattr(self.array, "flush", None)):
+            arrays.patiently(flush, self.array, "Writing the last frames", limits.patience_seconds)
+
+
+class Writer:
+    """Takes the frames from one place in a program, in either order."""
+
+    def __init__(self, target: Target, limits: Limits) -> None:
+        self._target, self._limits = target, limits
+        self._block_rows = arrays.block_rows(target.array, target.axis, for_writing=True)
+        self._lock = threading.RLock()
+        self._block, self._waiting = 0, dict[int, np.ndarray]()
+        self._queued: collections.deque[tuple[Future[None], int]] = collections.deque()
+        _shared.writers.add(self)
+
+    def put(self, start: int, frames: np.ndarray) -> None:
+        """Queue frames, which the caller may change as soon as this returns."""
+        with self._lock:
+            while len(frames):
+                block, offset = divmod(start, self._block_rows)
+                if block != self._block:
+                    self._send()
+                count = self._block_rows - offset
+                self._block, self._waiting[start] = block, frames[:count].copy()
+                start, frames = start + count, frames[count:]
+
+    def finish(self) -> None:
+        """Return once all frames are in the target, or raise."""
+        with self._lock:
+            if self._waiting or self._queued:
+                self._send()
+                self._queued.append(
+                    (_shared.workers.submit(lambda: self._target.flush(self._limits)), 1)
+                )
+                self._wait(0)
+
+    def _send(self) -> None:
+        runs: list[list[int]] = []
+        waiting, self._waiting, end = self._waiting, {}, None
+        for start in sorted(waiting):
+            if start != end:
+                runs.append([])
+            runs[-1].append(start)
+            end = start + len(waiting[start])
+        for run in runs:
+            parts = [waiting[start] for start in run]
+            write = lambda at=run[0], parts=parts: self._target.write(  # type: ignore[misc]
+                at, np.concatenate(parts), self._limits
+            )
+            self._wait(self._limits.buffer_bytes or _QUEUED_BYTES)
+            self._queued.append((_shared.workers.submit(write), sum(p.nbytes for p in parts)))
+
+    def _wait(self, most_bytes: int) -> None:
+        try:
+            while self._queued and (
+                self._queued[0][0].done() or sum(size for _, size in self._queued) >= most_bytes
+            ):
+                self._queued.popleft()[0].result()
+        except BaseException:  # The computation ends with this error, so the next starts clean.
+            while self._queued:
+                self._queued.pop()[0].cancel()
+            raise
+
+
+def has_writers() -> bool:
+    return bool(_shared.writers)
+
+
+def drain() -> None:
+    """Return once every frame that a computation has handed over is in its target."""
+    for writer in list(_shared.writers):
+        writer.finish()

@@ -1,0 +1,101 @@
+"""A stream within a trace, and a scan over such."""
+
+import dataclasses
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.lax import scan
+
+from .._tracing.trees import Tree
+from .cursors import Limits
+from .ops import Whole, check_devices, rows_op
+
+# One body for each function, so that `lax.scan` traces it only once.
+_bodies: weakref.WeakKeyDictionary[Any, dict[bool, Any]] = weakref.WeakKeyDictionary()
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class View:
+    """Rows `first`, `first + stride` and so on of the source that `key` names."""
+
+    key: Any
+    first: Any
+    stride: Any
+    shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+    dtype: Any = dataclasses.field(metadata={"static": True})
+    may_load: bool = dataclasses.field(default=False, metadata={"static": True})
+
+    def whole(self) -> jax.Array:
+        return Whole(self.shape, self.dtype, self.may_load)(self.key, self.first, self.stride)
+
+    def read(self, rows: Any) -> jax.Array:
+        """Return the frames of an array of rows, which must all exist."""
+        check_devices(rows)
+        x64 = bool(jax.enable_x64.value)
+        op = rows_op(jnp.shape(rows), self.shape[1:], self.dtype, Limits(), x64)
+        return op(self.key, self.first + self.stride * jnp.asarray(rows, np.int32))
+
+    def part(self, start: Any, step: int, length: int) -> "View":
+        first, stride = self.first + self.stride * start, self.stride * np.int32(step)
+        return dataclasses.replace(
+            self, first=first, stride=stride, shape=(length, *self.shape[1:])
+        )
+
+
+def is_view(node: Any) -> bool:
+    return isinstance(node, View)
+
+
+def scan_over_views(
+    f: Callable[..., Tree], init: Tree, xs: Tree, length: Any, reverse: bool, unroll: int | bool
+) -> tuple[Tree, Tree]:
+    """`lax.scan`, where leaves of `xs` may be views. Each step reads its own frames."""
+    leaves = jax.tree.leaves(xs, is_leaf=is_view)
+    if not any(map(is_view, leaves)):
+        return scan(f, init, xs, length, reverse, unroll)
+    steps = _common_length(leaves, length)
+    only = lambda views: jax.tree.map(
+        lambda x: x if is_view(x) == views else None, xs, is_leaf=is_view
+    )
+    start = np.int32(steps - 1 if reverse else 0), only(True), init
+    (*_, carry), ys = scan(_body_for(f, bool(reverse)), start, only(False), steps, reverse, unroll)
+    return carry, ys
+
+
+def _body_for(f: Callable[..., Tree], reverse: bool) -> Callable[..., Tree]:
+    try:
+        bodies, function = _bodies.setdefault(f, {}), weakref.ref(f)
+    except TypeError:
+        bodies, function = {}, lambda: f  # type: ignore[assignment]
+
+    def body(state: Tree, slices: Tree) -> Tree:
+        row, views, carry = state
+        frame = lambda view, other: view.read(row) if is_view(view) else other
+        x = jax.tree.map(frame, views, slices, is_leaf=lambda node: node is None or is_view(node))
+        carry, y = function()(carry, x)  # type: ignore[misc]
+        return (row + np.int32(-1 if reverse else 1), views, carry), y
+
+    return bodies.setdefault(reverse, body)
+
+
+def _common_length(leaves: list[Any], length: Any) -> int:
+    named = [
+        ("a stream" if is_view(x) else "an array", x.shape if is_view(x) else jnp.shape(x))
+        for x in leaves
+    ]
+    found = [f"{name} has {shape[0]} frames" for name, shape in named if shape]
+    lengths = {shape[0] for _, shape in named if shape} | (
+        {int(length)} if length is not None else set()
+    )
+    if len(lengths) > 1:
+        found += [f"length is {length}"] * (length is not None)
+        raise ValueError(
+            f"The lengths of a scan's xs disagree: {', '.join(found)}. Slice the longer ones; "
+            "stream[:n] is a stream too."
+        )
+    return lengths.pop()
