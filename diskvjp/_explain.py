@@ -227,7 +227,9 @@ class _Survey:
             self.loops += [LoopReport(loop.source, False, reason, None)] * (not within_taken)
             return
         planned, plan, seconds = max(found, key=lambda each: each[1].device_bytes)
-        self.loops.append(LoopReport(loop.source, True, loop.options.reason, plan))
+        self.loops.append(
+            LoopReport(loop.source, True, loop.options.reason, plan.in_steps(planned.stride))
+        )
         self.stored_bytes += repeats * local_shards(planned) * (plan.bytes_written or 0)
         self.seconds += 0 if within_taken else repeats * seconds
         kept = plan.tape_length if plan.strategy == "carries" else plan.length or 1

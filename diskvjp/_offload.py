@@ -16,6 +16,7 @@ from ._loops.options import Options, check_options
 from ._planner import DEFAULT_MEMORY_BYTES
 from ._rewrite.choice import Decision, take_loops
 from ._rewrite.growth import RETURNED, growing_arrays
+from ._rewrite.marking import with_marked_loops
 from ._rewrite.restructure import Restructuring
 from ._rewrite.streams import resolved, uses_streams
 from ._rewrite.weights import total_weight
@@ -54,6 +55,7 @@ def offload(
     memory: int | str | None = None,
     compression: str | None = None,
     progress: bool = False,
+    sample_every: int | None = None,
 ) -> F:
     """Return `fun`, rewritten so that its gradient's memory does not grow with its loops' steps.
 
@@ -68,7 +70,9 @@ def offload(
     traced again at each call. The keyword arguments are those of `scan_with_disk_residuals`, but
     `memory` bounds the gradient of the whole function.
     """
-    check = lambda: check_options(store, strategy, segment_length, memory, compression, progress)
+    check = lambda: check_options(
+        store, strategy, segment_length, memory, compression, progress, sample_every
+    )
     check()
     rewriter = _Rewriter(fun)
 
@@ -134,8 +138,11 @@ class _Rewriter:
         if jax.config.jax_disable_jit:
             return resolved(original)
         budget = options.memory_bytes or DEFAULT_MEMORY_BYTES
+        if options.sample_every:
+            options = dataclasses.replace(options, is_marked=True)
+            function = with_marked_loops(function, options)
         function = resolved(
-            Restructuring(budget, with_streams=uses_streams(original.jaxpr))(original)
+            Restructuring(budget, with_streams=uses_streams(original.jaxpr))(function)
         )
         # The passes may add to a carry, which must not turn a small budget into an error.
         options = dataclasses.replace(options, is_strict=function is original)

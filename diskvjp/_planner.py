@@ -125,6 +125,12 @@ class Plan:
     scan_bytes: int | None
     stacked_bytes: int
 
+    def in_steps(self, stride: int) -> "Plan":
+        """Return it in the user's steps, if each step that was planned for is `stride` of them."""
+        names = "length", "segment_length", "tape_length", "recomputed_steps"
+        counts = {name: getattr(self, name) for name in names}
+        return dataclasses.replace(self, **{k: n and n * stride for k, n in counts.items()})
+
     def __str__(self) -> str:
         segments = "any number" if self.segments is None else f"{self.segments:,}"
         rows = {

@@ -129,8 +129,8 @@ def test_a_pile_of_unread_runs_warns_once(store):
     forward = jax.jit(functools.partial(jax.vjp, loss_in(store, segment_length=8)))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        for _ in range(300):
-            jax.block_until_ready(forward(PARAMS))
+        pullbacks = [jax.block_until_ready(forward(PARAMS)) for _ in range(300)]
+    assert settled(store).records_written == len(pullbacks)
     assert ["wait for a backward sweep" in str(warning.message) for warning in caught] == [True]
 
 

@@ -13,6 +13,7 @@ the sweep. Since a platform might swallow that exception and leave the results u
 that stale or zeroed memory could give is taken for success.
 """
 
+import functools
 import itertools
 import threading
 from collections.abc import Callable, Sequence
@@ -22,10 +23,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._tracing import compat
 from .._tracing.trees import Tree, types_of
 from .callback import HostFunction
-from .host import NO_RUN, TICKET_WORDS, HostSweep
+from .collection import TICKET_WORDS, current_site
+from .host import NO_RUN, HostSweep
 from .interrupts import after_interrupt
 from .record import RecordType
 from .shards import WORD
@@ -52,15 +53,13 @@ class Channel:
         self, record_type: RecordType, lanes: tuple[int, ...], new_sweep: Callable[..., HostSweep]
     ) -> None:
         self._records, self._shards = record_type, record_type.shards
-        self._lanes, self._new_sweep = lanes, new_sweep
+        self._lanes, self._new_sweep = lanes, functools.partial(new_sweep, site=current_site())
         self.wants_example = record_type.shards.is_automatic
 
     def start(self) -> Token:
-        is_one_of_many = compat.is_lowering_a_loop()  # Such as `lax.map` over shots.
-
         def start(shard: np.ndarray) -> Sequence[Any]:
             sweep = self._new_sweep(int(shard), NO_RUN)
-            sweep.start(is_one_of_many)
+            sweep.restart(sweep.total_rows)
             return _enrol(sweep)
 
         return self._shards.ask(start, [WORD])[0]

@@ -16,8 +16,7 @@ import xxhash
 from .._errors import StoreError, warn
 from .._store import WRITE_LESS, Layout, Leaf, Prefetch, SweepRun, find_store
 from .choice import Choice
-
-TICKET_WORDS = 3
+from .collection import TICKET_WORDS, Site, collect
 
 NO_RUN = np.array([0, 1, 0], np.uint32)
 """The ticket of a backward sweep that no forward sweep came before. It records for itself."""
@@ -38,6 +37,7 @@ class HostSweep:
     local_shards: int  # How many devices of this process each write such a run.
     progress: bool
     on_drift: Callable[[float], None]  # Told by how much the sweep left the recorded trajectory.
+    site: Site
     in_order: bool = False  # It reads first to last, and leaves the records for others.
 
     def __post_init__(self) -> None:
@@ -56,9 +56,6 @@ class HostSweep:
         self._is_dead = not self.ticket.any()  # No lane wants a gradient, so zeros will do.
         self._has_had_run = bool(self.ticket[..., 0].any())
         self._has_looked = self._has_replayed = False
-
-    def start(self, is_one_of_many: bool) -> None:
-        self.restart(self.total_rows, is_one_of_many)
 
     def put(self, index: np.ndarray, rows: np.ndarray, *arrays: np.ndarray) -> None:
         assert self._run is not None
@@ -105,18 +102,20 @@ class HostSweep:
             self._run = self._runs.share(self._kept_as)
         return (np.bool_(self._run is not None),)
 
-    def restart(self, total_rows: Any, is_one_of_many: bool = False) -> None:
+    def restart(self, total_rows: Any) -> None:
         self._release()  # A replay was found here, but not on every shard.
         rows = None if total_rows is None else int(total_rows)
         row_bytes = self.local_shards * self.layout.size_bytes / self.rows
         self._has_replayed, self._has_had_run = self._has_had_run, True
+        collect(self._store, self.site)
         self._run = self._runs.begin(
             self.layout,
             self.signature,
             total_bytes=rows and round(rows * row_bytes),
             is_replay=self._has_replayed,
             kept_as=self._kept_as,
-            is_one_of_many=is_one_of_many,
+            site=self.site,
+            named_by=self._number,
         )
         self._is_dead = False
         self._show_bar(

@@ -18,6 +18,7 @@ from .adjoint import taped
 from .convert import is_loop, loop_of, run_on_disk
 from .options import check_options
 from .planning import plan_of
+from .sampling import in_strides
 
 Carry = TypeVar("Carry")
 X = TypeVar("X")
@@ -39,6 +40,7 @@ def scan_with_disk_residuals(
     memory: int | str | None = None,
     compression: str | None = None,
     progress: bool = False,
+    sample_every: int | None = None,
 ) -> tuple[Carry, Y]:
     """`jax.lax.scan`, with a gradient whose memory does not grow with the number of steps.
 
@@ -69,15 +71,21 @@ def scan_with_disk_residuals(
         compression: Lossless `"zstd"` or `"lz4"`, or lossy `"bfloat16"`, `"int16"` or `"int8"`.
             Loss affects only the gradient.
         progress: Show progress bars for the forward and the backward pass.
+        sample_every: For a step that is linear or affine in its carry, take the terms that multiply
+            the carry by a closed-over value at every so many steps only. The gradient for those
+            values is approximate, and needs that many times fewer records.
 
     Returns:
         The final carry and the stacked outputs, as from `lax.scan`.
 
     Raises:
-        ValueError: An option is malformed, or `memory` is too small for one step.
+        ValueError: An option is malformed, or `memory` is too small for one step, or
+            `sample_every` is given for a step that is not linear.
         StoreError: The store cannot be written.
     """
-    options = check_options(store, strategy, segment_length, memory, compression, progress)
+    options = check_options(
+        store, strategy, segment_length, memory, compression, progress, sample_every
+    )
     _checked(xs)
     return run_on_disk(lambda: _scan(f, init, xs, length, reverse, unroll), options)
 
@@ -93,6 +101,7 @@ def while_loop_with_disk_residuals(
     memory: int | str | None = None,
     compression: str | None = None,
     progress: bool = False,
+    sample_every: int | None = None,
 ) -> Carry:
     """`jax.lax.while_loop`, which unlike the original can be differentiated in reverse mode.
 
@@ -100,7 +109,9 @@ def while_loop_with_disk_residuals(
     forward mode does. Under `vmap`, each lane stops by itself. The keyword arguments are those of
     `scan_with_disk_residuals`.
     """
-    options = check_options(store, strategy, segment_length, memory, compression, progress)
+    options = check_options(
+        store, strategy, segment_length, memory, compression, progress, sample_every
+    )
     return run_on_disk(lambda: while_loop(cond_fun, body_fun, init_val), options)
 
 
@@ -117,12 +128,15 @@ def fori_loop_with_disk_residuals(
     memory: int | str | None = None,
     compression: str | None = None,
     progress: bool = False,
+    sample_every: int | None = None,
 ) -> Carry:
     """`jax.lax.fori_loop`, which can be differentiated in reverse mode even with traced bounds.
 
     The keyword arguments after `unroll` are those of `scan_with_disk_residuals`.
     """
-    options = check_options(store, strategy, segment_length, memory, compression, progress)
+    options = check_options(
+        store, strategy, segment_length, memory, compression, progress, sample_every
+    )
     return run_on_disk(lambda: fori_loop(lower, upper, body_fun, init_val, unroll=unroll), options)
 
 
@@ -138,6 +152,7 @@ def plan(
     memory: int | str | None = None,
     compression: str | None = None,
     progress: bool = False,
+    sample_every: int | None = None,
 ) -> Plan:
     """Return what the gradient of `scan_with_disk_residuals` will do, without running it.
 
@@ -151,15 +166,18 @@ def plan(
         xs: Its stacked inputs, likewise.
         length: Its length. The keyword arguments are those of `scan_with_disk_residuals`.
     """
-    options = check_options(store, strategy, segment_length, memory, compression, progress)
+    options = check_options(
+        store, strategy, segment_length, memory, compression, progress, sample_every
+    )
     with jax.disable_jit(False):
         closed = jax.make_jaxpr(lambda init, xs: _scan(f, init, xs, length))(init, _checked(xs))
     eqn = next(filter(is_loop, closed.eqns), None)
     if eqn is None:
         return NO_STEPS
     loop = loop_of(eqn, options)
+    loop = in_strides(loop) if (options.sample_every or 1) > 1 else loop
     inexact = lambda aval: jnp.issubdtype(aval.dtype, jnp.inexact) or None
-    return plan_of(taped(loop, jax.tree.map(inexact, loop.types)).loop)
+    return plan_of(taped(loop, jax.tree.map(inexact, loop.types)).loop).in_steps(loop.stride)
 
 
 def _scan(

@@ -22,6 +22,7 @@ from .._tracing.trees import Tree
 from .loop import Inputs, Loop, Outputs
 from .ops import Plain, plain
 from .options import Options
+from .sampling import with_marks
 
 # `lax` traces a body once for each function and types. Each trace has one loop, compiled once.
 _loops: weakref.WeakKeyDictionary[Jaxpr, dict[Hashable, Loop]] = weakref.WeakKeyDictionary()
@@ -55,7 +56,8 @@ def loop_of(eqn: JaxprEqn, options: Options) -> Loop:
     if key not in loops:
         step, cond = (_scan_parts if found.cond is None else _while_parts)(found)
         settings = found.length, found.reverse, found.unroll
-        loops[key] = Loop(step, cond, *settings, options, source=compat.source_of(eqn))
+        loop = Loop(step, cond, *settings, options, source=compat.source_of(eqn))
+        loops[key] = with_marks(loop) if options.sample_every and not options.is_marked else loop
     return loops[key]
 
 

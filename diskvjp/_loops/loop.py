@@ -72,6 +72,7 @@ class Loop:
         masked: Lanes stop at different steps, so the step takes `(alive, xs)` as its `xs`.
         lanes: The sizes of the `vmap`s that the step has been through, outermost first.
         repeatable: False if it was not so before it was muted, which hides its effects.
+        stride: How many of the user's steps one step is.
         source: Its file and line, for messages.
         origin: The same object in all loops that transformations have made of one.
         gradient: For planning a taped loop: gives the largest `Adjoint` that may read its records,
@@ -87,6 +88,7 @@ class Loop:
     masked: bool = False
     lanes: tuple[int, ...] = ()
     repeatable: bool = True
+    stride: int = 1
     source: str = ""
     origin: object = dataclasses.field(default_factory=object)
     gradient: Callable[[], Any] = lambda: None

@@ -21,7 +21,7 @@ from .._bridge.channel import NO_RUN
 from .._bridge.marks import retype
 from .._bridge.shards import Shards
 from .._tracing.cost import Work, loop_work
-from .._tracing.derivative import differentiate
+from .._tracing.derivative import derivative, differentiate
 from .._tracing.op import Batching, Op, Vmapped, transpose_by_gradient
 from .._tracing.staged import Axis, memoized
 from .._tracing.traits import Traits, traits_of
@@ -66,6 +66,7 @@ from .loop import (
     perturbed,
 )
 from .planning import is_rehearsing, plan_of
+from .sampling import run_in_strides
 from .sweeps import Receipt, Sweeps
 from .windows import run_in_windows
 
@@ -116,6 +117,18 @@ class Plain(_OnLoop):
 
         def primal(args: Tree) -> Outputs:
             return plain(untaped(taped(loop, moving).loop))(*args)
+
+        def in_strides(args: Tree, tangents: Tree) -> tuple[Outputs, Outputs]:
+            def function(some: Inputs) -> tuple[Outputs, Outputs]:
+                outputs = run_in_strides(loop, fill(some, args[0]), plain)
+                return keep(outputs, moved), outputs
+
+            some = keep(args[0], tangents[0])
+            _, pushed, outputs = jax.jvp(function, (some,), tangents, has_aux=True)
+            return outputs, pushed
+
+        if (loop.options.sample_every or 1) > 1:
+            return derivative(self, moved, primal, together, in_strides)(args, tangents)
 
         def record(args: Tree) -> tuple[Outputs, Receipt]:
             return recorder(taped(loop, moving).loop)(*args)

@@ -1,6 +1,7 @@
 """The keyword arguments that all loops share, checked."""
 
 import dataclasses
+import numbers
 import operator
 from typing import Any
 
@@ -17,6 +18,7 @@ class Options:
     """The user's options, and then what `offload` decides for one loop.
 
     Attributes:
+        is_marked: The terms to sample have been marked already, before a loss sank into the step.
         memory_share: The part of `memory_bytes` that the rest of the program leaves to this loop.
         is_strict: A budget that does not even hold the carries is an error, not a warning.
         reason: Why the loop keeps its residuals in a store.
@@ -29,6 +31,8 @@ class Options:
     compression: str | None
     progress: bool
     x64: bool
+    sample_every: int | None = None
+    is_marked: bool = False
     memory_share: float = 1
     is_strict: bool = True
     reason: str = "it is a disk loop"
@@ -41,6 +45,7 @@ def check_options(
     memory: int | str | None = None,
     compression: str | None = None,
     progress: bool = False,
+    sample_every: Any = None,
 ) -> Options:
     if strategy not in STRATEGIES:
         raise ValueError(
@@ -56,6 +61,11 @@ def check_options(
             raise TypeError(advice) from None
         if segment_length < 1:
             raise ValueError(advice)
+    is_whole = isinstance(sample_every, numbers.Integral) and not isinstance(sample_every, bool)
+    if sample_every is not None and not (is_whole and sample_every >= 1):
+        raise ValueError(
+            f"sample_every must be None or a whole number from 1 up, not {sample_every!r}."
+        )
     check_compression(compression)
     return Options(
         choose_store(store),
@@ -65,4 +75,5 @@ def check_options(
         compression,
         bool(progress),
         bool(jax.enable_x64.value),
+        sample_every and int(sample_every),
     )

@@ -5,6 +5,7 @@ and leaves the rest exactly as JAX would run them.
 
 | pass | what it does |
 |---|---|
+| `marking` | marks the terms that `sample_every` samples |
 | `equinox` | opens Equinox's checkpointed loop, so that its `while` can be taken |
 | `lanes` | gives a vmapped while loop one condition for all lanes |
 | `fusing` | joins two scans whose trajectories meet |

@@ -2,15 +2,18 @@
 
 A forward sweep fills a run. The first backward sweep takes it and deletes each record once read.
 Any later one finds nothing and replays; a replay's run is kept, and shared by all who come after.
-Runs that nobody is using stay until `clear`, or until a write needs their room.
+So is a run that a linear map has read. One that nobody is using stays until the layer above finds
+that nothing can read it, until `clear`, or until a write needs its room.
 
 All state here is guarded by `Io.lock`.
 """
 
 import collections
 import dataclasses
+import itertools
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -27,6 +30,9 @@ _PILE_OF_LARGE_RUNS = 16
 @dataclasses.dataclass(eq=False)
 class SweepRun(Run):
     kept_as: Hashable = None  # For a replay, the key under which later sweeps find it.
+    site: Any = None  # The place in a program that made it, as the layer above knows that.
+    named_by: int = 0  # The number in the tickets that lead to it.
+    released_at: int = 0
     is_kept: bool = False  # Reading a record does not delete it.
     users: int = 1  # How many sweeps are writing or reading it.
 
@@ -51,6 +57,7 @@ class Runs:
         self._replaying: dict[Hashable, SweepRun | None] = {}
         self._lone_runs: set[int] = set()  # Those that no outer loop, such as `lax.map`, made.
         self._evicted: collections.deque[int] = collections.deque(maxlen=1024)
+        self._releases = itertools.count()
         self._warned_of: set[str] = set()
 
     def begin(
@@ -61,7 +68,8 @@ class Runs:
         total_bytes: int | None,
         is_replay: bool,
         kept_as: Hashable,
-        is_one_of_many: bool,
+        site: Any,
+        named_by: int | None,
     ) -> SweepRun:
         """Start a run. If its size is known, first check that it can fit."""
         self._io.check_open()
@@ -71,9 +79,9 @@ class Runs:
         with self._lock:
             number = self._io.number_run()
             run = SweepRun(number, layout, signature, active_at=number, kept_as=kept_as)
-            run.is_kept = bool(kept_as)
+            run.site, run.named_by, run.is_kept = site, named_by or number, bool(kept_as)
             self._all[number] = run
-            if not is_one_of_many:
+            if site.most_runs == 1:
                 self._lone_runs.add(number)
             if kept_as:
                 self._replaying[kept_as] = run
@@ -153,7 +161,7 @@ class Runs:
     def release(self, run: SweepRun, prefetch: Prefetch, damaged: bool, quietly: bool) -> None:
         """End one sweep's use of a run, which stays only if it is sound and others can find it."""
         with self._lock:
-            run.users -= 1
+            run.users, run.released_at = run.users - 1, next(self._releases)
             self._io.drop_reads(run, prefetch)
             if damaged or (not run.users and self._readable.get(run.key) is not run):
                 self._discard(run, quietly)
@@ -174,6 +182,18 @@ class Runs:
             self._discard(victim)
             self._io.count(evictions=1)
         return True
+
+    def idle(self) -> list[SweepRun]:
+        """Return the runs that no sweep is using, the one that was used last at the end."""
+        with self._lock:
+            runs = [run for run in self._all.values() if not run.users]
+        return sorted(runs, key=lambda run: run.released_at)
+
+    def drop(self, runs: Iterable[SweepRun]) -> None:
+        with self._lock:
+            for run in runs:
+                if not run.users:
+                    self._discard(run)
 
     def clear(self) -> None:
         with self._lock:
@@ -202,8 +222,8 @@ class Runs:
             self._warn_once(
                 "pile",
                 f"{waiting} runs ({format_size(stored)}) in {self._io.location} wait for a "
-                "backward sweep. If none is coming, as with pullbacks that were dropped, set "
-                "max_bytes or call store.clear(); otherwise they go only when space is short.",
+                "backward sweep. If none is coming, drop their pullbacks, set max_bytes or call "
+                "store.clear(); otherwise they go only when space is short.",
             )
 
     def _warn_once(self, topic: str, message: str) -> None:

@@ -157,9 +157,14 @@ def differentiate(
         results, receipt = record(args)
         return results, linear((args, receipt), tangents)
 
-    out_types = op.out_types, moved_types
-    derivative = Derivative(primal, together, apart, out_types, op.traits)
-    return derivative(args, tangents)
+    return derivative(op, moved, primal, together, apart)(args, tangents)
+
+
+def derivative(op: Op, moved: Mask, *rules: Callable[..., Tree]) -> Derivative:
+    """Return the `Derivative` of `op` with these three rules."""
+    primal, together, apart = rules
+    out_types = op.out_types, tangent_types(keep(op.out_types, moved))
+    return Derivative(primal, together, apart, out_types, op.traits)
 
 
 def own_copy(value: Any) -> Any:

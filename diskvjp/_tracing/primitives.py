@@ -14,7 +14,7 @@ ELEMENTWISE = frozenset(
 )
 """Each element of the result depends on the same element of each operand, or on a scalar."""
 
-IDENTITIES = frozenset(["copy", "name", "stop_gradient", "pvary", "diskvjp_retype"])
+IDENTITIES = frozenset(["copy", "name", "stop_gradient", "pvary", "diskvjp_retype", "sampled"])
 
 MOVES = IDENTITIES | frozenset(
     """

@@ -1,5 +1,6 @@
 """The hooks into JAX's interpreters and its lowering, whose signatures move between versions."""
 
+import inspect
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, cast
@@ -113,9 +114,17 @@ def emit_callback(
     return results
 
 
-def is_lowering_a_loop() -> bool:
-    """Return whether what is being lowered lies in a loop. Only a warning may depend on this."""
-    return any(frame.f_code.co_name == "_while_lowering" for frame, _ in traceback.walk_stack(None))
+def equations_being_lowered() -> list[tuple[Jaxpr, JaxprEqn]]:
+    """Return the equations around this point, outermost first, each with its jaxpr.
+
+    JAX tells a lowering rule nothing of its surroundings, so this reads the stack. No result may
+    depend on it, and it is empty if JAX lowers in a way that is not known here.
+    """
+    frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
+    scopes = [frame.f_locals for frame in frames if frame.f_code.co_name == "jaxpr_subcomp"]
+    found = [(scope.get("jaxpr"), scope.get("eqn")) for scope in reversed(scopes)]
+    is_known = all(isinstance(a, Jaxpr) and isinstance(b, JaxprEqn) for a, b in found)
+    return cast(Any, found) if is_known else []
 
 
 def forget_failed_callbacks() -> None:

@@ -1,0 +1,220 @@
+"""Proves that a step is linear or affine in its carry, and marks the terms that may be sampled.
+
+Call the floats of the carry, and all that follows from them, *fields*. In such a step, fields are
+only moved, added, or multiplied by *coefficients*, which follow from constants and `xs`. Then the
+cotangent of the carry needs no field at all. Only a coefficient's cotangent does, which is the
+product of a field and a field's cotangent: the term that `sampling` takes at every kth step.
+
+So each coefficient is computed from constants that have passed through `sampled`. Whatever is added
+to a field, such as a source, is computed from the constants themselves, and stays exact.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, Var
+from jax.interpreters import ad, batching, mlir
+
+from .._tracing import compat
+from .._tracing.compat import Kind
+from .._tracing.interpreter import Values
+from .._tracing.jaxprs import op_of, variables
+from .._tracing.primitives import IDENTITIES, MOVES
+from .._tracing.staged import Staged
+
+_LINEAR = (MOVES - {"iota"}) | frozenset(
+    """
+    add add_any sub neg reduce_sum cumsum fft real imag complex conj convert_element_type select_n
+    gather scatter scatter-add scatter-sub dynamic_update_slice reduce_window_sum ppermute psum
+    psum_invariant all_gather all_to_all sharding_constraint reshard device_put optimization_barrier
+    """.split()  # noqa: SIM905
+)
+# By name: the operands of which one may be a field. The others are then coefficients.
+_PRODUCTS = {
+    **dict.fromkeys(["mul", "dot_general", "conv_general_dilated"], (0, 1)),
+    **{"div": (0,), "scatter-mul": (0,), "triangular_solve": (1,), "tridiagonal_solve": (3,)},
+}
+_CALLS = (Kind.CALL, Kind.CHECKPOINT)
+
+
+def sampled(value: jax.Array, weight: float | None = None) -> jax.Array:
+    """The identity. With a `weight`, the first derivative taken of it is that and not 1."""
+    return sampled_p.bind(value, weight=weight)
+
+
+def marked(step: Staged, consts: int, carry: int, source: str, args: Sequence[Any]) -> list[Any]:
+    """Run a step on its leaves, of which so many are constants and carry, with its terms marked.
+
+    Raises:
+        ValueError: It is not linear or affine in its carry.
+    """
+    jaxpr = step.jaxpr
+    ends = zip(jaxpr.invars[consts : consts + carry], jaxpr.outvars)
+    fixed = [True] * consts + [before is after for before, after in ends]
+    fixed += [False] * (len(args) - len(fixed))
+    flags = [
+        consts <= at < consts + carry
+        and not fixed[at]
+        and _is_float(var)
+        and not _is_clock(jaxpr, at, at - consts, range(consts, consts + carry), fixed)
+        for at, var in enumerate(jaxpr.invars)
+    ]
+    twins = [
+        sampled(x) if flag and _is_float(var) else x
+        for x, flag, var in zip(args, fixed, jaxpr.invars)
+    ]
+    closed = ClosedJaxpr(jaxpr, step.consts)
+    try:
+        _fields_after(jaxpr, flags)
+    except _NonlinearError as error:
+        raise ValueError(
+            f"sample_every needs a step that is linear or affine in its carry, but the loop at "
+            f"{source} applies {error} to its carry. Leave sample_every out; or, if that is part "
+            "of the loss, return what it needs as an output, and take the loss after the loop."
+        ) from None
+    return _run(closed, args, twins, flags)[0]
+
+
+class _NonlinearError(Exception):
+    def __init__(self, eqn: JaxprEqn, name: str = "") -> None:
+        kind = compat.kind_of(eqn)
+        name = name or (eqn.primitive.name if kind is Kind.OTHER else kind.value)
+        if body := compat.body_of(eqn):
+            name = f"{body.jaxpr.debug_info.func_name}, a {name},"
+        super().__init__(f"{name} at {compat.source_of(eqn)}")
+
+
+def _fields_after(jaxpr: Jaxpr, flags: Iterable[bool]) -> list[bool]:
+    """Return which results are fields, given which arguments are."""
+    fields = {var for var, flag in zip(jaxpr.invars, flags, strict=True) if flag}
+    for eqn in jaxpr.eqns:
+        results = _fields_of(eqn, _among(fields, eqn.invars))
+        fields.update(var for var, flag in zip(eqn.outvars, results) if flag)
+    return _among(fields, jaxpr.outvars)
+
+
+def _fields_of(eqn: JaxprEqn, flags: list[bool]) -> list[bool]:
+    name, kind = eqn.primitive.name, compat.kind_of(eqn)
+    if not any(flags) or not eqn.outvars or (eqn.effects and op_of(eqn)):
+        return [False] * len(eqn.outvars)
+    if kind in _CALLS and (body := compat.body_of(eqn)):
+        return _fields_after(compat.as_called(body.jaxpr, eqn), flags)
+    if kind is Kind.COND:
+        branches = (_fields_after(inner, flags[1:]) for inner in compat.inner_jaxprs(eqn))
+        return list(map(any, zip(*branches)))
+    if kind is Kind.SHARD_MAP:
+        return _fields_after(*compat.inner_jaxprs(eqn), flags)  # type: ignore[call-arg, arg-type]
+    if kind is Kind.SCAN and (loop := compat.as_loop(eqn)):
+        flags = _settled(loop, flags)
+        return [*loop.group(flags)[1], *_fields_after(loop.body.jaxpr, flags)[loop.carry :]]
+    is_product = sum(flags) == 1 and flags.index(True) in _PRODUCTS.get(name, ())
+    if not (is_product or name in _LINEAR) or not all(map(_is_float, eqn.outvars)):
+        raise _NonlinearError(eqn)
+    return flags if name == "optimization_barrier" else [True] * len(eqn.outvars)
+
+
+def _settled(loop: compat.LoopEquation, flags: list[bool]) -> list[bool]:
+    """Return which of an inner scan's arguments are fields in any of its steps."""
+    while True:
+        consts, carry, xs = loop.group(flags)
+        after = _fields_after(loop.body.jaxpr, flags)
+        if (more := [*consts, *(a or b for a, b in zip(carry, after)), *xs]) == flags:
+            return flags
+        flags = more
+
+
+def _run(
+    closed: ClosedJaxpr, args: Sequence[Any], twin_args: Sequence[Any], flags: Sequence[bool]
+) -> tuple[list[Any], list[Any]]:
+    """Return the results, and their *twins*: the same values, made from the marked constants."""
+    jaxpr = closed.jaxpr
+    start = lambda some: Values(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *some]))
+    values, twins = start(args), start(twin_args)
+    fields = {var for var, flag in zip(jaxpr.invars, flags) if flag}
+    for eqn in jaxpr.eqns:
+        given, is_field = list(map(values.read, eqn.invars)), _among(fields, eqn.invars)
+        others = list(map(twins.read, eqn.invars))
+        fields.update(var for var, flag in zip(eqn.outvars, _fields_of(eqn, is_field)) if flag)
+        results, twin_results = _apply(eqn, given, others, is_field)
+        values.update(zip(eqn.outvars, results, strict=True))
+        twins.update(zip(eqn.outvars, twin_results, strict=True))
+    return list(map(values.read, jaxpr.outvars)), list(map(twins.read, jaxpr.outvars))
+
+
+def _apply(eqn: JaxprEqn, args: list[Any], twins: list[Any], flags: list[bool]) -> tuple[Any, Any]:
+    kind, loop = compat.kind_of(eqn), compat.as_loop(eqn)
+    if not any(flags):
+        results = compat.bind(eqn, args)
+        is_alike = eqn.effects or all(a is b for a, b in zip(args, twins))
+        return results, results if is_alike else compat.bind(eqn, twins)
+    if kind in _CALLS and (body := compat.body_of(eqn)):
+        return _run(body, args, twins, flags)
+    if kind is Kind.COND:
+        inside = lambda body, *given: _run(
+            body, given, _unless(flags[1:], given, twins[1:]), flags[1:]
+        )[0]
+        results = compat.rebuild(eqn, args, inside)
+    elif loop is not None:
+        settled = _settled(loop, flags)
+        varies = [flag or at >= loop.consts for at, flag in enumerate(settled)]
+        inside = lambda body, *given: _run(body, given, _unless(varies, given, twins), settled)[0]
+        results = compat.rebuild(eqn, args, inside)
+    elif eqn.primitive.name in _PRODUCTS or kind is Kind.SHARD_MAP:
+        results = compat.bind(eqn, twins if kind is not Kind.SHARD_MAP else args)
+    else:
+        results = compat.bind(eqn, args)
+    return results, results
+
+
+def _is_clock(jaxpr: Jaxpr, at: int, result: int, carry: range, fixed: Sequence[bool]) -> bool:
+    """Return whether a leaf of the carry is a scalar to which each step only adds, as to a time."""
+    before, after = jaxpr.invars[at], jaxpr.outvars[result]
+    moving = {
+        jaxpr.invars[other]
+        for other in carry
+        if not fixed[other] and _is_float(jaxpr.invars[other])
+    }
+    sums = {before}
+    for eqn in jaxpr.eqns:
+        operands = [var for var in variables(eqn.invars) if var in moving]
+        if operands:
+            moving.update(eqn.outvars)
+        is_sum = eqn.primitive.name in ("add", "convert_element_type", *IDENTITIES)
+        if is_sum and len(operands) == 1 and operands[0] in sums:
+            sums.update(eqn.outvars)
+    return not before.aval.shape and after in variables([after]) and after in sums  # type: ignore[attr-defined]
+
+
+def _among(fields: set[Var], atoms: Iterable[Any]) -> list[bool]:
+    return [isinstance(atom, Var) and atom in fields for atom in atoms]
+
+
+def _unless(flags: Sequence[bool], given: Sequence[Any], twins: Sequence[Any]) -> list[Any]:
+    return [value if flag else twin for flag, value, twin in zip(flags, given, twins, strict=True)]
+
+
+def _is_float(var: Any) -> bool:
+    return hasattr(var.aval, "dtype") and jnp.issubdtype(var.aval.dtype, jnp.inexact)
+
+
+def _sampled_jvp(primals: Any, tangents: Any, *, weight: float | None) -> Any:
+    """A weight is used up by one derivative, so that a second is the true one of the first."""
+    (value,), (tangent,) = primals, tangents
+    if weight is None:
+        return sampled(value), tangent
+    is_zero = not weight or isinstance(tangent, ad.Zero)
+    return value, ad.Zero(jax.typeof(value).to_tangent_aval()) if is_zero else tangent * weight
+
+
+sampled_p = Primitive("sampled")
+sampled_p.def_impl(lambda value, weight: value)
+sampled_p.def_abstract_eval(lambda aval, weight: aval)
+mlir.register_lowering(sampled_p, lambda _ctx, operand, weight: [operand])
+ad.primitive_jvps[sampled_p] = _sampled_jvp
+ad.primitive_transposes[sampled_p] = lambda cotangent, _, weight: [cotangent]
+batching.fancy_primitive_batchers[sampled_p] = lambda _, args, dims, weight: (
+    sampled(*args, weight),
+    *dims,
+)

@@ -1,0 +1,250 @@
+"""Files as people have them, as sources and as targets."""
+
+import functools
+
+import h5py
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import xarray
+import zarr
+from checks import assert_close, assert_same_bits, run_python, uses
+from jax import lax
+
+import diskvjp
+from diskvjp._streams import arrays
+
+DATA = np.random.default_rng(0).uniform(-1, 1, (23, 4, 2))
+DATA[7, 1] = np.nan
+
+
+@pytest.fixture(autouse=True)
+def small_blocks(monkeypatch):
+    monkeypatch.setattr(arrays, "_LEAST_BLOCK_BYTES", 1)
+
+
+def loss(scan, p, xs):
+    step = lambda u, x: (jnp.sin(u * p + jnp.nan_to_num(x)), x)
+    u, seen = scan(step, jnp.ones(DATA.shape[1:]), xs)
+    return u.sum(), seen
+
+
+@functools.cache
+def gradient(store):
+    scan = functools.partial(
+        diskvjp.scan_with_disk_residuals, store=store, strategy="carries", segment_length=4
+    )
+    return jax.jit(jax.grad(functools.partial(loss, scan), has_aux=True))
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    with diskvjp.open_store(tmp_path_factory.mktemp("store"), patience_seconds=5) as store:
+        yield store
+
+
+def check(store, source, values=DATA):
+    with uses(store):
+        slope, seen = jax.block_until_ready(gradient(store)(0.7, diskvjp.stream(source)))
+    assert_same_bits(seen, jnp.asarray(values))
+    assert_close(slope, jax.grad(loss, 1, has_aux=True)(lax.scan, 0.7, values)[0])
+
+
+def npy(folder, values, mode="r"):
+    np.save(folder / "data.npy", values)
+    return np.load(folder / "data.npy", mmap_mode=mode)
+
+
+def hdf5(folder, values, mode="r", **settings):
+    with h5py.File(folder / "data.h5", "w") as file:
+        file.create_dataset("data", data=values, **settings)
+    return h5py.File(folder / "data.h5", mode)["data"]
+
+
+def labelled(values):
+    return xarray.Dataset({"data": (("time", "y", "x"), values)})
+
+
+def xarray_on_zarr(folder):
+    labelled(DATA).to_zarr(
+        folder / "set.zarr", consolidated=False, encoding={"data": {"chunks": (5, 2, 2)}}
+    )
+    return xarray.open_zarr(folder / "set.zarr", chunks=None, consolidated=False)["data"]
+
+
+SOURCES = {
+    "zarr": lambda folder: zarr.create_array(folder, data=DATA, chunks=(5, 3, 2)),
+    "zarr in shards": lambda folder: zarr.create_array(
+        folder, data=DATA, chunks=(3, 4, 2), shards=(9, 4, 2)
+    ),
+    "zarr 2, big-endian, Fortran": lambda folder: zarr.create_array(
+        folder, data=DATA.astype(">f4"), chunks=(30, 1, 1), order="F", zarr_format=2
+    ),
+    "memmap": lambda folder: npy(folder, DATA),
+    "memmap, big-endian, Fortran": lambda folder: npy(
+        folder, np.asfortranarray(DATA.astype(">f8"))
+    ),
+    "h5py": lambda folder: hdf5(folder, DATA.astype(">f4"), chunks=(7, 4, 1), compression="gzip"),
+    "xarray on zarr": xarray_on_zarr,
+    "xarray in memory": lambda folder: labelled(DATA)["data"],
+    "masked": lambda folder: np.ma.masked_equal(np.nan_to_num(DATA, nan=-999), -999),
+}
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_each_kind_of_file_gives_the_same(name, store, tmp_path):
+    check(store, SOURCES[name](tmp_path))
+
+
+def test_packed_netcdf_is_read_as_xarray_decodes_it(store, tmp_path):
+    packing = {"dtype": "int16", "scale_factor": 1e-4, "add_offset": 0.5, "_FillValue": -32768}
+    labelled(DATA).to_netcdf(tmp_path / "data.nc", engine="h5netcdf", encoding={"data": packing})
+    with (
+        xarray.open_dataset(tmp_path / "data.nc") as lazy,
+        xarray.open_dataset(tmp_path / "data.nc") as whole,
+    ):
+        check(store, lazy["data"], whole["data"].values)
+        assert not lazy["data"].variable._in_memory
+
+
+def test_zarr_on_s3(store, s3):
+    check(
+        store,
+        zarr.create_array(
+            f"{s3.uri}/data", data=DATA, chunks=(5, 4, 2), storage_options=s3.storage_options
+        ),
+    )
+
+
+def test_a_private_memmap_keeps_its_changes(store, tmp_path):
+    source = npy(tmp_path, DATA, "c")
+    source[:] *= 2
+    check(store, source, 2 * DATA)
+
+
+def test_scoped_64_bit_values_arrive_whole():
+    with jax.enable_x64(True):
+        _, seen = loss(diskvjp.scan_with_disk_residuals, 0.7, diskvjp.stream(DATA))
+        assert_same_bits(seen, DATA)
+
+
+class Watched:
+    def __init__(self, faults=(), chunks=None):
+        self.shape, self.dtype, self.chunks = DATA.shape, DATA.dtype, chunks
+        self.faults, self.rows = list(faults), []
+
+    def __getitem__(self, rows):
+        if rows.stop > 9 and self.faults:
+            raise self.faults.pop()
+        self.rows += range(rows.start, rows.stop)
+        return DATA[rows]
+
+
+@pytest.mark.parametrize("chunk", [1, 10, 23])
+def test_a_chunk_is_decoded_once_in_each_sweep(store, chunk):
+    source = Watched(chunks=(chunk, 4, 2))
+    check(store, source)
+    assert np.bincount(source.rows).tolist() == [2] * len(DATA)
+
+
+@pytest.mark.filterwarnings("ignore:Requests to the store")
+@pytest.mark.parametrize("faults", [[OSError("busy")] * 2, [ConnectionResetError()] * 6])
+def test_a_failed_read_is_tried_again(store, faults):
+    check(store, Watched(faults))
+
+
+def test_a_read_that_keeps_failing_names_the_frames_and_no_secret(store):
+    source = Watched([PermissionError("https://me:hunter2@host/data")] * 99)
+    with pytest.raises(
+        Exception, match=r"Reading frames 8 to 11 of Watched \(23, 4, 2\) failed"
+    ) as caught:
+        jax.block_until_ready(gradient(store)(0.7, diskvjp.stream(source)))
+    assert "hunter2" not in str(caught.value)
+    source.faults = []
+    check(store, source)
+
+
+def test_a_closed_file_is_named(store, tmp_path):
+    source = hdf5(tmp_path, DATA)
+    data = diskvjp.stream(source)
+    scan = functools.partial(diskvjp.scan_with_disk_residuals, store=store, strategy="carries")
+    _, pullback = jax.block_until_ready(jax.vjp(lambda p: loss(scan, p, data)[0], 0.7))
+    source.file.close()
+    for call in (
+        lambda: diskvjp.stream(source),
+        lambda: loss(scan, 0.7, data),
+        lambda: pullback(1.0),
+    ):
+        with pytest.raises(Exception, match="file is closed"):
+            jax.block_until_ready(call())
+
+
+@pytest.mark.parametrize("name", ["zarr", "h5py", "xarray in memory"])
+def test_a_raw_array_points_to_stream(name, tmp_path):
+    source = SOURCES[name](tmp_path)
+    with pytest.raises(TypeError, match=r"diskvjp\.stream"):
+        loss(diskvjp.scan_with_disk_residuals, 0.7, source)
+    with pytest.raises((TypeError, ValueError), match=r"diskvjp\.stream"):
+        diskvjp.offload(functools.partial(loss, lax.scan))(0.7, source)
+
+
+def test_a_large_memmap_points_to_stream(tmp_path):
+    large = np.memmap(tmp_path / "large", np.float32, "w+", shape=(2**20, 4, 2))
+    with pytest.warns(UserWarning, match=r"32.0 MiB is loaded whole.*diskvjp\.stream"):
+        jax.eval_shape(lambda: loss(diskvjp.scan_with_disk_residuals, 0.7, large))
+
+
+@pytest.mark.parametrize("name", ["zarr", "zarr in shards", "memmap", "h5py"])
+def test_each_kind_of_target_is_filled(name, store, tmp_path):
+    reopen = {"memmap": npy, "h5py": hdf5}.get(name)
+    if reopen:
+        with pytest.raises(ValueError, match="read-only"):
+            diskvjp.write_stream(reopen(tmp_path, DATA), DATA)
+    target = reopen(tmp_path, DATA, "r+") if reopen else SOURCES[name](tmp_path)
+    target[:] = 0
+
+    def written(p):
+        total, seen = loss(lax.scan, p, DATA)
+        diskvjp.write_stream(target, seen)
+        return total
+
+    with uses(store):
+        assert_close(
+            jax.grad(diskvjp.offload(written, store=store, segment_length=4))(0.7),
+            jax.grad(loss, 1, has_aux=True)(lax.scan, 0.7, DATA)[0],
+        )
+    np.testing.assert_array_equal(target[:], DATA.astype(np.float32))
+
+
+def test_on_a_mesh_each_device_gets_whole_frames_and_shard_map_is_refused(tmp_path):
+    run_python(
+        """
+        import functools, sys, jax, jax.numpy as jnp, numpy as np, pytest, diskvjp
+        from checks import assert_close, uses
+        jax.config.update("jax_num_cpu_devices", 2)
+        data = np.random.default_rng(0).random((9, 4), np.float32)
+        store = diskvjp.open_store(sys.argv[1])
+        target = np.zeros_like(data)
+
+        def loss(u, xs, write=diskvjp.write_stream):
+            _, ys = jax.lax.scan(lambda u, x: (jnp.sin(u * x),) * 2, u, xs)
+            write(target, ys)
+            return ys.sum()
+
+        seen = []
+        expected = jax.grad(loss)(data[0], data, lambda *_: None)
+        loss(data[0], data, lambda _, ys: seen.append(ys))
+        offloaded = diskvjp.offload(loss, store=store, segment_length=4)
+        for kind in (jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit):
+            target[:] = 0
+            with jax.set_mesh(jax.make_mesh((2,), ("x",), (kind,))), uses(store):
+                u = jax.device_put(data[0], jax.P("x"))
+                assert_close(jax.grad(offloaded)(u, diskvjp.stream(data)), expected)
+            assert_close(target, seen[0])
+        with jax.set_mesh(u.sharding.mesh), pytest.raises(NotImplementedError, match="shard_map"):
+            jax.shard_map(lambda u: u + diskvjp.stream(data)[0].sum(), out_specs=jax.P("x"))(u)
+        assert not {"h5py", "xarray"} & set(sys.modules)
+        """,
+        tmp_path / "store",
+    )
