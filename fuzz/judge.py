@@ -70,18 +70,21 @@ def _run(program: Program, side: sides.Side, as_written: bool, nudge: int = 0) -
         return np.asarray(x * factor, x.dtype)
 
     function, args = FAMILIES[program["family"]].build(program, side, random)
+    targets = getattr(function, "targets", [])
     function = stacks.transform(function, program["stack"], side.offload)
     results = callers.call(function, jax.tree.map(nudged, args), program["caller"], as_written)
-    return jax.tree.map(np.asarray, results)
+    results, aux = jax.tree.map(np.asarray, results)
+    jax.effects_barrier()
+    return results, (aux, targets)
 
 
 def _modes(program: Program) -> list[str]:
     return stacks.derivatives(program["stack"]) + callers.modes(program["caller"])
 
 
-def _run_plain(program: Program, as_written: bool = False, nudge: int = 0) -> Any:
+def _run_plain(program: Program, as_written: bool = False, nudge: int = 0, **changes: Any) -> Any:
     most_steps = loops.most_steps(program) if "reverse" in _modes(program) else None
-    return _run(program, sides.plain(most_steps), as_written, nudge)
+    return _run(program, sides.plain(most_steps)._replace(**changes), as_written, nudge)
 
 
 def _run_ours(program: Program, store: diskvjp.Store) -> Any:
@@ -113,6 +116,8 @@ def _judge_error(program: Program, error: Exception) -> Outcome:
     used, modes = set(words(program)), _modes(program)
     if _budget_asked_for(program, error):
         return Outcome("refused", "the budget is too small")
+    if program.get("streams") and "needs the whole of a stream" in str(error):
+        return Outcome("refused", re.sub(r" at \S+", "", str(error).partition(",")[0]))
     if isinstance(error, NotImplementedError):
         if "io_callback" in used and "io_callback" in str(error) and "reverse" in modes:
             return Outcome("refused", "the body uses the result of an io_callback")
@@ -120,6 +125,10 @@ def _judge_error(program: Program, error: Exception) -> Outcome:
             return Outcome("refused", "reverse mode over a backward rule that is not linear")
     try:
         _run_plain(program, as_written=True)
+        if "offload" in used and program["caller"] == ("jit",):  # It returns a jitted function.
+            _run_plain(
+                program, offload=lambda f: lambda args, rest: jax.jit(lambda x: f(x, rest))(args)
+            )
     except Exception as same:
         return Outcome("reference failed", _summary(same), str(same))
     return Outcome("error", _summary(error), "".join(traceback.format_exception(error)[-8:]))

@@ -18,7 +18,7 @@ from .callers import callers, modes
 from .drawing import Program, one_in, options, weighted, words
 from .expressions import evaluate, expressions
 from .sides import Side
-from .stacks import Args, derivatives, stacks, with_offload
+from .stacks import Args, pattern, stacks, starts_forward, with_offload
 
 Array = jax.Array
 
@@ -87,12 +87,18 @@ def _scan(program: Program, side: Side, step: Callable, state: Any, args: Args) 
     xs = {"x": args["forcing"]} if "x" in used else {}
     if used & {"index", "left", "io_callback"}:
         xs["index"] = np.arange(length)
+    if "streamed" in used:
+        xs["streamed"] = _streamed(program, side, length)
 
     def body(state: Any, sliced: Any) -> Any:
         index = (sliced or {}).get("index", 0)
-        return step(state, index, (length - index - 0.5) / (length + 1), (sliced or {}).get("x"))
+        return step(state, index, (length - index - 0.5) / (length + 1), sliced)
 
     return side.scan(body, state, xs or None, length, program["reverse"], program["unroll"])
+
+
+def _streamed(program: Program, side: Side, length: int) -> Any:
+    return side.stream(pattern(np.zeros((length, program["size"]))))
 
 
 def _fori(program: Program, side: Side, step: Callable, state: Any, args: Args) -> Any:
@@ -159,7 +165,8 @@ def build(program: Program, side: Side, random: Callable) -> tuple[Callable, Arg
     readable = [at for at, (_, update, _, _) in enumerate(carry) if update not in _HAZARDS]
 
     def function(args: Args, settings: Any) -> Any:
-        def step(state: Any, index: Any, left: Any, x: Any = None) -> Any:
+        def step(state: Any, index: Any, left: Any, sliced: Any = None) -> Any:
+            x, frame = (sliced or {}).get("x"), (sliced or {}).get("streamed")
             leaves = jax.tree.leaves(state)
             ticks = counter(index) if "io_callback" in words(program) else None
             names = {
@@ -167,6 +174,9 @@ def build(program: Program, side: Side, random: Callable) -> tuple[Callable, Arg
                 "weights": lambda: args["weights"],
                 "constant": lambda: np.linspace(-1, 1, program["size"]),
                 "x": lambda: jnp.take(args["forcing"], index, mode="wrap") if x is None else x,
+                "streamed": lambda: (
+                    _streamed(program, side, 9)[jnp.asarray(index) % 9] if frame is None else frame
+                ),
                 "index": lambda: jnp.cos(1.0 * index),
                 # NaN in a step past the end, as for padding or for a lane that has stopped.
                 "left": lambda: jnp.power(left * args["rate"], 3.5),
@@ -242,11 +252,11 @@ def programs(draw: st.DrawFn) -> Program:
     stack = draw(with_offload(stack)) if offload else stack
 
     # Leave out what plain JAX refuses: a custom_vjp in forward mode, and effects in most places.
-    custom_vjp = (derivatives(stack) + modes(caller))[:1] != ["forward"]
+    custom_vjp = not starts_forward(stack, modes(caller))
     effects = loop in ("scan", "fori") and caller == ("jit",)
     effects = effects and not {"checkpoint", "cond"} & set(words(stack))
     names = {0: 8, 1: 4, 2: 2, 3: 1, "x": 5, "weights": 4, "rate": 2, "left": 3, "index": 1}
-    names |= {"constant": 1, "io_callback": effects and draw(one_in(3))}
+    names |= {"constant": 1, "streamed": 2, "io_callback": effects and draw(one_in(3))}
     shallow, deep = (expressions(names, custom_vjp, depth) for depth in (1, 2))
     kinds = dict.fromkeys(_KINDS, 1) | {"vector": 3, "integer": 2}
     program = {

@@ -4,6 +4,9 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 import diskvjp
@@ -15,6 +18,10 @@ class Side(NamedTuple):
     fori_loop: Callable = lax.fori_loop
     checkpoint: Callable = lambda function: function
     offload: Callable = lambda function: function
+    stream: Callable = jnp.asarray
+    write_stream: Callable = lambda target, values: jax.debug.callback(
+        functools.partial(np.copyto, target), values
+    )
 
 
 def plain(most_steps: int | None) -> Side:
@@ -42,8 +49,13 @@ def disk_loops(options: dict[str, Any]) -> Side:
         functools.partial(diskvjp.while_loop_with_disk_residuals, **options),
         functools.partial(diskvjp.fori_loop_with_disk_residuals, **options),
         functools.partial(diskvjp.checkpoint, **of_one_step),
+        stream=diskvjp.stream,
     )
 
 
 def offloaded(options: dict[str, Any]) -> Side:
-    return Side(offload=functools.partial(diskvjp.offload, **options))
+    return Side(
+        offload=functools.partial(diskvjp.offload, **options),
+        stream=diskvjp.stream,
+        write_stream=diskvjp.write_stream,
+    )

@@ -23,7 +23,7 @@ Stack = list[tuple[str, Names]]
 
 # How often each is drawn.
 REVERSE = {"value_and_grad": 12, "grad": 4, "vjp twice": 1, "jacrev": 1, "unused grad": 1}
-REVERSE |= {"transposed vjp": 1}
+REVERSE |= {"transposed vjp": 1, "normal equations": 2}
 FORWARD = {"jvp": 3, "linearize": 2}
 _OTHERS = {"jit": 6, "vmap": 12, "vmap of last axis": 3, "checkpoint": 8, "cond": 5}
 
@@ -93,6 +93,14 @@ def _linearize(f: Callable, some: Args) -> Any:
     return (results, linear(pattern(some))), aux
 
 
+def _normal_equations(f: Callable, some: Args) -> Any:
+    """Use one linear map and its transpose in turn, as Gauss-Newton does."""
+    results, linear, aux = jax.linearize(f, some, has_aux=True)
+    pull = lambda results: jax.linear_transpose(linear, some)(results)[0]
+    first = pull(pattern(results)) if len(some) % 2 else pattern(some)
+    return (first, linear(pull(linear(first)))), aux
+
+
 def _vmap(f: Callable, some: Args, axis: int = 0) -> Any:
     """Lanes have smaller floats and fewer steps, so they stop apart and take other branches."""
 
@@ -115,6 +123,7 @@ _TRANSFORMATIONS = {
     "vjp twice": _vjp_twice,
     "jacrev": _jacrev,
     "transposed vjp": _transposed_vjp,
+    "normal equations": _normal_equations,
     "jvp": _jvp,
     "linearize": _linearize,
     "vmap": _vmap,
@@ -138,6 +147,12 @@ def derivatives(stack: Stack) -> list[str]:
     """Return the mode of each derivative, innermost first."""
     taken = (name for name, _ in stack if name in REVERSE | FORWARD)
     return ["reverse" if name in REVERSE else "forward" for name in taken]
+
+
+def starts_forward(stack: Stack, later_modes: list[str]) -> bool:
+    """Return whether the first derivative is pushed forward, which a `custom_vjp` cannot be."""
+    first = next((name for name, _ in stack if name in REVERSE | FORWARD), None)
+    return first == "normal equations" or (derivatives(stack) + later_modes)[:1] == ["forward"]
 
 
 @st.composite

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from hypothesis import strategies as st
 from jax import lax
 
@@ -19,7 +20,7 @@ from .consumers import ALONG_TIME, FRAME_BY_FRAME, OPERATIONS, REDUCTIONS, VARIA
 from .drawing import Program, one_in, options, weighted
 from .rules import FORWARD_RULES, REVERSE_RULES
 from .sides import Side
-from .stacks import Args, derivatives, pattern, stacks, with_offload
+from .stacks import Args, pattern, stacks, starts_forward, with_offload
 
 Array = jax.Array
 
@@ -98,7 +99,7 @@ def _simulate(loop: dict, steps: int, rate: Array, start: Array, xs: Array | Non
     return *(jax.vmap(run)(starts) if how == "vmap" else lax.map(run, starts)), 1
 
 
-def _run(program: Program, args: Args, gain: float, data: Callable) -> Any:
+def _run(program: Program, args: Args, gain: float, data: Callable, write: Callable) -> Any:
     rate, steps = gain * args["rate"], program["length"]
     state, latest, outputs = args["start"], None, []
     for loop in program["loops"]:
@@ -119,6 +120,8 @@ def _run(program: Program, args: Args, gain: float, data: Callable) -> Any:
         reduce = lambda series: REDUCTIONS[reduction[0]](series, reduction[1])
         return _WRAPPERS[behind](lambda x: reduce(_follow(series.with_values(x), chain)))(series.x)
 
+    if written := program.get("written"):
+        write(_follow(latest, written[1]).x)
     results = [consume(*consumer) for consumer in program["consumers"]]
     results += [state] * program["last state"]
     if program["one loss"]:
@@ -134,13 +137,26 @@ def build(program: Program, side: Side, random: Callable) -> tuple[Callable, Arg
         args["data"].append(random(shape))
         return jnp.asarray(args["data"][-1])
 
-    jax.eval_shape(lambda args: _run(program, args, 1.0, invent), args)
+    targets: list[np.ndarray] = []
+    make_target = lambda values: targets.append(np.zeros(values.shape, values.dtype))
+    jax.eval_shape(lambda args: _run(program, args, 1.0, invent, make_target), args)
 
     def function(args: Args, settings: Any) -> Any:
         offset, *data = args["data"]
         args = args | {"start": args["start"] + offset / 9}
-        return _run(program, args, settings.gain, lambda shape: data.pop(0))
+        data = [
+            jnp.asarray(side.stream(streamed[at])) if at in streamed else x
+            for at, x in enumerate(data)
+        ]
+        write = lambda values: side.write_stream(*targets, values)
+        return _run(program, args, settings.gain, lambda shape: data.pop(0), write)
 
+    streamed = {
+        at: x
+        for at, x in enumerate(args["data"][1:])
+        if x.ndim and program.get("streams", 0) >> at & 1
+    }
+    function.targets = targets
     return function, args
 
 
@@ -175,7 +191,7 @@ def programs(draw: st.DrawFn) -> Program:
     weights = dict.fromkeys(FRAME_BY_FRAME, 3) | dict.fromkeys(ALONG_TIME, 1)
     weights |= dict.fromkeys(("slice", "slice off NaN", "extend", "shift"), 5) | {"mix time": 3}
     weights |= dict.fromkeys(FORWARD_RULES, 1)
-    if (derivatives(stack) + modes(caller))[:1] != ["forward"]:
+    if not starts_forward(stack, modes(caller)):
         weights |= dict.fromkeys(REVERSE_RULES, 1)
     chain = lambda most: st.lists(_steps(weights), max_size=most)
     consumer = st.tuples(
@@ -188,6 +204,9 @@ def programs(draw: st.DrawFn) -> Program:
     loops = [draw(_loops(n, chain(2), is_first=True))]
     if draw(one_in(6)):
         loops.append(draw(_loops(n, chain(2), is_first=False)))
+    is_one_call = caller == ("jit",) and not any(
+        name.startswith(("vmap", "cond")) for name, _ in stack
+    )
     return {
         "family": "trajectories",
         "length": n,
@@ -197,6 +216,8 @@ def programs(draw: st.DrawFn) -> Program:
         "last state": draw(one_in(4)),
         "one loss": draw(st.booleans()),
         "aux": draw(one_in(8)),
+        "streams": draw(weighted({0: 2, 1: 1, 255: 2})),  # One bit for each array of data.
+        "written": ("to a target", draw(chain(2))) if is_one_call and draw(one_in(5)) else None,
         "stack": stack,
         "caller": caller,
         "options": draw(options(n)),

@@ -146,7 +146,7 @@ def _run(
 def _apply(eqn: JaxprEqn, args: list[Any], twins: list[Any], flags: list[bool]) -> tuple[Any, Any]:
     kind, loop = compat.kind_of(eqn), compat.as_loop(eqn)
     if not any(flags):
-        results = compat.bind(eqn, args)
+        results: Sequence[Any] = compat.bind(eqn, args)
         is_alike = eqn.effects or all(a is b for a, b in zip(args, twins))
         return results, results if is_alike else compat.bind(eqn, twins)
     if kind in _CALLS and (body := compat.body_of(eqn)):
@@ -215,6 +215,6 @@ mlir.register_lowering(sampled_p, lambda _ctx, operand, weight: [operand])
 ad.primitive_jvps[sampled_p] = _sampled_jvp
 ad.primitive_transposes[sampled_p] = lambda cotangent, _, weight: [cotangent]
 batching.fancy_primitive_batchers[sampled_p] = lambda _, args, dims, weight: (
-    sampled(*args, weight),
+    sampled(args[0], weight),
     *dims,
 )

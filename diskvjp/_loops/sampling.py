@@ -108,6 +108,7 @@ def _stride(loop: Loop, steps: int, args: Inputs, written_out: bool) -> Outputs:
     if written_out:
         groups = [(1, steps * (at == middle)) for at in range(steps)]
     carry, parts, done = args.carry, [], 0
+    ys: Tree
     for count, weight in filter(lambda group: group[0], groups):
         first = steps - done - count if loop.reverse else done
         xs = jax.tree.map(lambda x: x[first : first + count], args.xs)  # noqa: B023
