@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import re
 import sys
 import time
 from collections.abc import Sequence
@@ -11,13 +10,14 @@ from dataclasses import dataclass
 from ._backends import default_uri, normalize_uri, open_backend, redact
 from ._backends.credentials import describe
 from ._backends.folder import OPENING_SECONDS, Entry, Folder
+from ._backends.jobs import JobFolder, clean_job_name, find_jobs
 from ._backends.measure import measure
 from ._backends.opening import open_folder
 from ._backends.scratch import Owner, Scratch, find_scratches
 from ._backends.zarr import remove_empty_root_group
-from ._sizes import format_size, parse_size
+from ._errors import StoreError
+from ._sizes import format_duration, format_size, parse_duration, parse_size
 
-_UNIT_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _STATES = {True: "alive", False: "dead", None: "unknown"}
 
 
@@ -35,6 +35,8 @@ def main(argv: Sequence[str] | None = None) -> int:
                 scratches = find_scratches(folder)
             if args.command == "ls":
                 _ls(folder, scratches)
+            elif args.resume is not None:
+                _clean_job(folder, clean_job_name(args.resume, "--resume"), args.dry_run)
             else:
                 _clean(folder, scratches, args.older_than, args.dry_run)
     except Exception as error:  # It may be a driver's, whose traceback could show a credential.
@@ -52,7 +54,7 @@ def _choose_uri(argument: str | None) -> str:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="diskvjp", description="Look after diskvjp's stores.")
     commands = parser.add_subparsers(dest="command", required=True)
-    ls = commands.add_parser("ls", help="list runs with their owners, sizes and ages")
+    ls = commands.add_parser("ls", help="list runs and resumable jobs with their sizes and ages")
     clean = commands.add_parser("clean", help="remove what dead processes left")
     bench = commands.add_parser("bench", help="measure bandwidth and latency")
     for command in (ls, clean, bench):
@@ -60,7 +62,9 @@ def _parser() -> argparse.ArgumentParser:
             "uri", nargs="?", metavar="URI", help="default: DISKVJP_STORE, else the default folder"
         )
     clean.add_argument("--dry-run", action="store_true", help="only say what would be removed")
-    clean.add_argument(
+    what = clean.add_mutually_exclusive_group()
+    what.add_argument("--resume", metavar="NAME", help="remove this resumable job, and no more")
+    what.add_argument(
         "--older-than",
         type=_parse_age,
         metavar="AGE",
@@ -103,12 +107,39 @@ def _ls(folder: Folder, scratches: list[Scratch]) -> None:
         owner = f"{survey.owner.host}:{survey.owner.pid}" if survey.owner else "?"
         rows.append([scratch.name, owner, _STATES[survey.is_alive], *_totals(survey.files)])
         rows += [[f"  {run}", "", "", *_totals(files)] for run, files in survey.runs.items()]
-    if len(rows) == 1:
-        print(f"diskvjp has nothing in {folder.location}.")
-        return
+    jobs = [["RESUMABLE JOB", "FILES", "SIZE", "AGE", "PROGRESS"]]
+    jobs += filter(None, map(_job_row, find_jobs(folder)))
+    tables = [_table(each) for each in (rows, jobs) if len(each) > 1]
+    print("\n\n".join(tables) or f"diskvjp has nothing in {folder.location}.")
+
+
+def _job_row(job: JobFolder) -> list[str] | None:
+    try:
+        if not (files := job.all_files()):
+            return None
+        name = str((job.description() or {}).get("name", job.name))
+        return [name if name.isprintable() else ascii(name), *_totals(files), job.progress()]
+    except StoreError:
+        return [job.name, *_totals(files), "in a later format, which needs a newer diskvjp"]
+    except PermissionError:
+        return [job.name, "?", "?", "?", "another user's"]
+
+
+def _table(rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows)]
-    for row in rows:
-        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip())
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _clean_job(folder: Folder, name: str, dry_run: bool) -> None:
+    job = JobFolder.of(folder, name)
+    job.description()  # It raises if the format is a later one.
+    if not (files := job.all_files()):
+        raise ValueError(f"There is no resumable job {name!r}. `diskvjp ls` lists those there are.")
+    if not dry_run:
+        job.remove()
+        remove_empty_root_group(folder)
+    size = format_size(sum(file.size_bytes for file in files))
+    print(f"{'Would remove' if dry_run else 'Removed'} the job {name!r} ({size}).")
 
 
 def _clean(
@@ -146,7 +177,7 @@ def _reason_to_keep(survey: _Survey, older_than_seconds: float | None) -> str | 
     if age_seconds is None:
         return "its age is unknown" if survey.files and older_than_seconds else None
     is_old = age_seconds >= older_than_seconds
-    return None if is_old else f"it was written to {_format_age(age_seconds)} ago"
+    return None if is_old else f"it was written to {format_duration(age_seconds)} ago"
 
 
 def _bench(uri: str, total_bytes: int) -> None:
@@ -171,7 +202,7 @@ def _bench(uri: str, total_bytes: int) -> None:
 
 def _totals(files: list[Entry]) -> list[str]:
     age_seconds = _age_seconds(files)
-    age = "?" if age_seconds is None else _format_age(age_seconds)
+    age = "?" if age_seconds is None else format_duration(age_seconds)
     return [str(len(files)), format_size(sum(file.size_bytes for file in files)), age]
 
 
@@ -182,12 +213,7 @@ def _age_seconds(files: list[Entry]) -> float | None:
 
 
 def _parse_age(text: str) -> float:
-    match = re.fullmatch(r"([0-9]+\.?[0-9]*) *([dhms])|0", text.strip().lower())
-    if not match:
-        raise argparse.ArgumentTypeError(f"{text!r} is not an age such as 30s, 90m, 12h or 7d")
-    return float(match[1]) * _UNIT_SECONDS[match[2]] if match[1] else 0
-
-
-def _format_age(age_seconds: float) -> str:
-    unit = next((unit for unit, size in _UNIT_SECONDS.items() if age_seconds >= 2 * size), "s")
-    return f"{age_seconds // _UNIT_SECONDS[unit]:.0f}{unit}"
+    try:
+        return parse_duration(text, "AGE")
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(error) from None

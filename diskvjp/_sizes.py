@@ -1,5 +1,6 @@
-"""Sizes in bytes, to and from the text that people type and read."""
+"""Sizes and durations, to and from the text that people type and read."""
 
+import datetime
 import numbers
 import re
 from fractions import Fraction
@@ -9,6 +10,11 @@ _SIZE = re.compile(
     r"(?P<number>(\d{1,30}\.?\d{0,30}|\.\d{1,30})(e\+?\d{1,2})?)\s*"
     r"((?P<prefix>[kmgtp])(?P<binary>i)?b?|b|bytes?)?",
     re.ASCII | re.IGNORECASE,
+)
+_UNIT_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_DURATION = re.compile(
+    r"(?P<number>\d{1,30}\.?\d{0,30}|\.\d{1,30})\s*"
+    r"(?P<unit>ms|s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?|d|days?)|0"
 )
 
 
@@ -31,6 +37,28 @@ def parse_size(size: int | float | str, name: str) -> int:
     if not 1 <= value < float("inf"):
         raise ValueError(advice)
     return int(value)
+
+
+def parse_duration(duration: float | str | datetime.timedelta, name: str) -> float:
+    """Return `duration` in seconds. `name` is the argument or variable to blame in an error."""
+    advice = f"{name} must be a duration such as '30s', '5min', '12h' or '7d', not {duration!r}."
+    if isinstance(duration, str):
+        if not (match := _DURATION.fullmatch(duration.strip().lower())):
+            raise ValueError(advice)
+        unit = match["unit"] or "s"
+        return float(match["number"] or 0) * (1e-3 if unit == "ms" else _UNIT_SECONDS[unit[0]])
+    seconds = duration.total_seconds() if isinstance(duration, datetime.timedelta) else duration
+    if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real):
+        raise TypeError(advice)
+    if not seconds >= 0:
+        raise ValueError(advice)
+    return float(seconds)
+
+
+def format_duration(seconds: float) -> str:
+    """Return a duration such as '3h'."""
+    unit = next((unit for unit, size in _UNIT_SECONDS.items() if seconds >= 2 * size), "s")
+    return f"{seconds // _UNIT_SECONDS[unit]:.0f}{unit}"
 
 
 def format_size(size_bytes: float) -> str:

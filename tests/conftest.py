@@ -62,7 +62,8 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def private_defaults(tmp_path, monkeypatch):
     """No test writes to the user's cache, or depends on the user's settings."""
-    for name in ("DISKVJP_STORE", "DISKVJP_MAX_BYTES", "SCRATCH"):
+    settings = "STORE", "MAX_BYTES", "RESUME", "RESUME_EVERY"
+    for name in (*(f"DISKVJP_{setting}" for setting in settings), "SCRATCH"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("SLURM_TMPDIR", str(tmp_path))
 

@@ -31,7 +31,7 @@ class FileBackend(Backend):
     _owner_file = "owner.json"
 
     def __init__(self, folder: Folder) -> None:
-        self._folder = folder
+        self.folder = folder
         self._scratch = Scratch(folder, new_scratch_name())
         self.location = f"{folder.location.rstrip('/')}/{self._scratch.name}"
         self.concurrency, self.cache_bytes = folder.concurrency, folder.cache_bytes
@@ -61,13 +61,13 @@ class FileBackend(Backend):
 
     def end_run(self, run: str) -> None:
         self._max_record_bytes.pop(run, None)
-        self._folder.remove_folder(self._path(run))
+        self.folder.remove_folder(self._path(run))
 
     def free_bytes(self) -> int | None:
-        return self._folder.free_bytes()
+        return self.folder.free_bytes()
 
     def stop_retrying(self) -> None:
-        self._folder.stop_retrying()
+        self.folder.stop_retrying()
 
     def close(self) -> None:
         if os.getpid() != self._owner.pid or self._is_removed:
@@ -78,14 +78,14 @@ class FileBackend(Backend):
         if self._lock.acquire(timeout=CLOSING_SECONDS):
             self._lock.release()
         try:
-            with self._folder.promptly(CLOSING_SECONDS):
+            with self.folder.promptly(CLOSING_SECONDS):
                 self._scratch.owner_files()  # Is the server still there?
             self._remove_all()
         except OSError as error:
             _log.info("Could not empty %s, so use `diskvjp clean`: %s", self.location, error)
         # Not in a `finally`: after Ctrl-C, the next call or the exit finishes the work.
         self._is_removed = True
-        self._folder.close()
+        self.folder.close()
 
     def _path(self, run: str, *file: str) -> str:
         return "/".join([self._scratch.name, f"run-{run}", *file])
@@ -93,16 +93,16 @@ class FileBackend(Backend):
     def _write_file(self, run: str, file: str, *pieces: bytes | Bytes) -> None:
         self._check_open()
         try:
-            self._folder.write(self._path(run, file), *pieces)
+            self.folder.write(self._path(run, file), *pieces)
         except FileNotFoundError:  # A purge took the folder.
             self._make_run(run)
-            self._folder.write(self._path(run, file), *pieces)
+            self.folder.write(self._path(run, file), *pieces)
 
     def _make_run(self, run: str) -> None:
         with self._lock:
             self._check_open()
-            self._folder.own(self._scratch.name, self._owner_file, self._render_owner)
-            self._folder.make_folder(self._path(run))
+            self.folder.own(self._scratch.name, self._owner_file, self._render_owner)
+            self.folder.make_folder(self._path(run))
 
     def _check_open(self) -> None:
         if self._closed.is_set():
@@ -119,18 +119,18 @@ class FileBackend(Backend):
         while not self._closed.wait(_RENEWAL_SECONDS):
             with contextlib.suppress(Exception):
                 with self._lock:  # After a purge, the file must not come back without its lock.
-                    self._folder.own(self._scratch.name, self._owner_file, self._render_owner)
-                self._folder.write(f"{self._scratch.name}/{self._owner_file}", self._owner_text)
+                    self.folder.own(self._scratch.name, self._owner_file, self._render_owner)
+                self.folder.write(f"{self._scratch.name}/{self._owner_file}", self._owner_text)
 
     def _remove_expired_leases(self) -> None:
-        if others := [each for each in find_scratches(self._folder) if each != self._scratch]:
+        if others := [each for each in find_scratches(self.folder) if each != self._scratch]:
             # Our own new file tells the time by the server's clock, which dates the others too.
             for file in self._scratch.owner_files():
                 remove_dead(others, now=file.modified)
 
     def _remove_all(self) -> None:
         self._scratch.remove_runs()
-        self._folder.release()  # NFS would rename an open file, not remove it.
+        self.folder.release()  # NFS would rename an open file, not remove it.
         self._scratch.remove()
 
 
@@ -143,15 +143,15 @@ class FsspecBackend(FileBackend):
 
     def read(self, run: str, index: int, into: Bytes) -> Bytes:
         for file, span in self._parts(index, into.size):
-            self._folder.read(self._path(run, file), into[span])
+            self.folder.read(self._path(run, file), into[span])
         return into
 
     def delete(self, run: str, index: int) -> None:
         parts = self._parts(index, self._max_record_bytes.get(run, 0))
-        self._folder.remove(*(self._path(run, file) for file, _ in parts))
+        self.folder.remove(*(self._path(run, file) for file, _ in parts))
 
     def _parts(self, index: int, size_bytes: int) -> list[tuple[str, slice]]:
-        step = self._folder.max_file_bytes
+        step = self.folder.max_file_bytes
         starts = enumerate(range(0, max(size_bytes, 1), step))
         return [(f"{index}.{part}.bin", slice(at, at + step)) for part, at in starts]
 
@@ -166,13 +166,13 @@ class NpyBackend(FileBackend):
         # The header is compared, never parsed, so a damaged one cannot ask for memory.
         expected = _npy_header(into.size)
         found = np.empty(len(expected), np.uint8)
-        self._folder.read(self._path(run, f"{index}.npy"), found, into)
+        self.folder.read(self._path(run, f"{index}.npy"), found, into)
         if found.tobytes() != expected:
             raise OSError(f"{self.location}/run-{run}/{index}.npy has a damaged header.")
         return into
 
     def delete(self, run: str, index: int) -> None:
-        self._folder.remove(self._path(run, f"{index}.npy"))
+        self.folder.remove(self._path(run, f"{index}.npy"))
 
 
 @functools.lru_cache(maxsize=64)

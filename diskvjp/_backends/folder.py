@@ -41,6 +41,13 @@ class Folder(Speed, ABC):
     def write(self, path: str, *pieces: bytes | Bytes) -> None:
         """Write a file, or raise `FileNotFoundError` if its folder is missing."""
 
+    def replace(self, path: str, data: bytes) -> None:
+        """Write a small file so that nobody sees a part of it, where the place allows that."""
+        self.write(path, data)
+
+    def sync(self, path: str) -> None:
+        """Return when a file that was written would outlast a power cut."""
+
     @abstractmethod
     def read(self, path: str, *pieces: Bytes) -> None:
         """Fill `pieces` from the start of a file, or raise if it is too short."""

@@ -9,6 +9,7 @@ import contextlib
 import io
 import os
 import re
+import secrets
 import shutil
 import socket
 import stat
@@ -63,6 +64,19 @@ class LocalFolder(Folder):
         with open(self._full(path), "wb", opener=opener) as file:
             for piece in pieces:
                 file.write(piece if isinstance(piece, bytes) else piece.data)
+
+    def replace(self, path: str, data: bytes) -> None:
+        draft = f"{path}.{secrets.token_hex(4)}"
+        try:
+            self.write(draft, data)
+            os.replace(self._full(draft), self._full(path))
+        except BaseException:
+            self.remove(draft)
+            raise
+
+    def sync(self, path: str) -> None:
+        with open(self._full(path), "r+b") as file:
+            os.fsync(file.fileno())
 
     def read(self, path: str, *pieces: Bytes) -> None:
         with open(self._full(path), "rb") as file:

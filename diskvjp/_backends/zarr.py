@@ -19,6 +19,7 @@ from zarr.buffer import cpu
 from .base import Bytes
 from .files import FileBackend
 from .folder import CLOSING_SECONDS, OPENING_SECONDS, Folder
+from .jobs import is_job_folder_name
 from .scratch import Scratch, is_scratch_name, read_json
 
 _METADATA = "zarr.json"
@@ -47,7 +48,8 @@ class ZarrBackend(FileBackend):
         super().__init__(folder)
         # A place that holds nothing of the user's becomes a group, so that `zarr.open` opens it.
         with contextlib.suppress(OSError), folder.promptly(OPENING_SECONDS):
-            if all(is_scratch_name(entry.name) for entry in folder.entries("", _ANY_NAME)):
+            names = [entry.name for entry in folder.entries("", _ANY_NAME)]
+            if all(is_scratch_name(name) or is_job_folder_name(name) for name in names):
                 folder.write(_METADATA, self._encode(_ROOT_ATTRIBUTES))
 
     def start_even_run(self, run: str, record_bytes: int) -> None:
@@ -58,7 +60,7 @@ class ZarrBackend(FileBackend):
 
     def _start(self, run: str, max_record_bytes: int, most_chunks: int) -> None:
         row_bytes = max(1, max_record_bytes)
-        most = min(row_bytes, _MOST_SHARD_BYTES, self._folder.max_file_bytes)
+        most = min(row_bytes, _MOST_SHARD_BYTES, self.folder.max_file_bytes)
         chunks = max(1, min(most // _LEAST_CHUNK_BYTES, most_chunks))
         chunk_bytes = -(-most // chunks)
         staged: dict[str, Any] = {}
@@ -89,7 +91,7 @@ class ZarrBackend(FileBackend):
         array, staged, _, file_sizes = self._run(run)
         for key, span in self._shards(run, index, into.size):
             shard = np.empty(file_sizes.get(key, 0), np.uint8)
-            self._folder.read(self._path(run, key), shard)
+            self.folder.read(self._path(run, key), shard)
             staged[key] = cpu.Buffer.from_bytes(shard.data)
             try:
                 array.get_basic_selection((index, span), out=cpu.NDBuffer(into[span]))
@@ -102,11 +104,11 @@ class ZarrBackend(FileBackend):
     def delete(self, run: str, index: int) -> None:
         array, _, _, file_sizes = self._run(run)
         shards = self._shards(run, index, array.shape[1])
-        self._folder.remove(*(self._path(run, key) for key, _ in shards if file_sizes.pop(key, 0)))
+        self.folder.remove(*(self._path(run, key) for key, _ in shards if file_sizes.pop(key, 0)))
 
     def end_run(self, run: str) -> None:
         self._runs.pop(run, None)
-        self._folder.remove(self._path(run, _METADATA))
+        self.folder.remove(self._path(run, _METADATA))
         super().end_run(run)
 
     def _run(self, run: str) -> _Run:
@@ -123,7 +125,7 @@ class ZarrBackend(FileBackend):
 
     def _make_run(self, run: str) -> None:
         super()._make_run(run)
-        self._folder.write(self._path(run, _METADATA), self._run(run).staged[_METADATA].to_bytes())
+        self.folder.write(self._path(run, _METADATA), self._run(run).staged[_METADATA].to_bytes())
 
     def _encode(self, attributes: dict[str, Any]) -> bytes:
         staged: dict[str, Any] = {}
@@ -132,8 +134,8 @@ class ZarrBackend(FileBackend):
 
     def _remove_all(self) -> None:
         super()._remove_all()
-        with self._folder.promptly(CLOSING_SECONDS):
-            remove_empty_root_group(self._folder)
+        with self.folder.promptly(CLOSING_SECONDS):
+            remove_empty_root_group(self.folder)
 
 
 def remove_empty_root_group(folder: Folder) -> None:

@@ -52,7 +52,7 @@ class Channel:
     def __init__(
         self, record_type: RecordType, lanes: tuple[int, ...], new_sweep: Callable[..., HostSweep]
     ) -> None:
-        self._records, self._shards = record_type, record_type.shards
+        self.record_type, self._shards = record_type, record_type.shards
         self._lanes, self._new_sweep = lanes, functools.partial(new_sweep, site=current_site())
         self.wants_example = record_type.shards.is_automatic
 
@@ -66,12 +66,14 @@ class Channel:
 
     def put(self, token: Token, index: jax.Array, rows: jax.Array, record: Tree) -> Token:
         """Write a record, of which only the first `rows` are in use."""
-        return self._records.send(_on_sweep(HostSweep.put), [WORD], (token, index, rows), record)[0]
+        return self.record_type.send(on_sweep(HostSweep.put), [WORD], (token, index, rows), record)[
+            0
+        ]
 
     def finish(self, token: Token) -> jax.Array:
         """Return the run's ticket."""
         ticket = jax.ShapeDtypeStruct((*self._lanes, TICKET_WORDS), np.uint32)
-        _, words = self._shards.ask(_on_sweep(HostSweep.finish), [WORD, ticket], token)
+        _, words = self._shards.ask(on_sweep(HostSweep.finish), [WORD, ticket], token)
         # Zeros mean a dead lane, whose records nobody checks.
         return jnp.maximum(words, jnp.broadcast_to(NO_RUN, words.shape))
 
@@ -81,28 +83,28 @@ class Channel:
 
     def locate(self, token: Token) -> tuple[Token, jax.Array]:
         """Return the token, and whether the ticket's run is there and, so far, intact."""
-        token, found = self._shards.ask(_on_sweep(HostSweep.locate), [WORD, _FLAG], token)
+        token, found = self._shards.ask(on_sweep(HostSweep.locate), [WORD, _FLAG], token)
         return token, self._shards.everywhere(found)
 
     def locate_replay(self, token: Token, inputs: Tree) -> tuple[Token, jax.Array]:
         """Return the token, and whether a replay was kept. Raise if this sweep has replayed."""
         kind = RecordType(types_of(inputs), [0] * len(jax.tree.leaves(inputs)), self._shards)
-        token, found = kind.send(_on_sweep(HostSweep.locate_replay), [WORD, _FLAG], [token], inputs)
+        token, found = kind.send(on_sweep(HostSweep.locate_replay), [WORD, _FLAG], [token], inputs)
         return token, self._shards.everywhere(found)
 
     def restart(self, token: Token, total_rows: jax.Array) -> Token:
-        return self._shards.ask(_on_sweep(HostSweep.restart), [WORD], token, total_rows)[0]
+        return self._shards.ask(on_sweep(HostSweep.restart), [WORD], token, total_rows)[0]
 
     def turn(self, token: Token, segments: jax.Array) -> Token:
-        return self._shards.ask(_on_sweep(HostSweep.turn), [WORD], token, segments)[0]
+        return self._shards.ask(on_sweep(HostSweep.turn), [WORD], token, segments)[0]
 
     def get(self, token: Token, index: jax.Array, like: Tree) -> tuple[Token, jax.Array, Tree]:
         """Return the token, whether the record is intact, and the record or else zeros.
 
         If `wants_example`, the record is sharded `like` one that was put.
         """
-        get = _on_sweep(HostSweep.get)
-        (token, echo), record = self._records.fetch(get, [WORD, WORD], token, index, like=like)
+        get = on_sweep(HostSweep.get)
+        (token, echo), record = self.record_type.fetch(get, [WORD, WORD], token, index, like=like)
         return token, self._shards.everywhere(echo == (index + 1).astype(np.uint32)), record
 
     def close(self, token: Token, done: jax.Array, last: jax.Array, drift: jax.Array) -> Token:
@@ -113,7 +115,7 @@ class Channel:
             last: The device will make no other attempt, so it is an error not to be `done`.
             drift: How far a recomputed state was from the recorded one, if that is too far, or 0.
         """
-        return self._shards.ask(_on_sweep(HostSweep.close), [WORD], token, done, last, drift)[0]
+        return self._shards.ask(on_sweep(HostSweep.close), [WORD], token, done, last, drift)[0]
 
 
 def _enrol(sweep: HostSweep) -> Sequence[Any]:
@@ -122,11 +124,13 @@ def _enrol(sweep: HostSweep) -> Sequence[Any]:
     return (np.uint32(token),)
 
 
-def _on_sweep(method: Callable[..., Sequence[Any] | None]) -> HostFunction:
+def on_sweep(method: Callable[..., Sequence[Any] | None], *fixed: Any) -> HostFunction:
+    """Return a host function that runs this method, or a subclass's, on the token's sweep."""
+
     def function(_shard: np.ndarray, token: np.ndarray, *args: np.ndarray) -> Sequence[Any]:
         sweep, _ = _sweeps.pop(int(token))
         try:
-            results = method(sweep, *args)
+            results = getattr(sweep, method.__name__)(*fixed, *args)
         except BaseException:
             sweep.abandon()
             raise

@@ -70,7 +70,7 @@ class HostSweep:
 
     def finish(self) -> Sequence[Any]:
         assert self._run is not None
-        ticket = _ticket(self._store.id, self._run.number, self.lanes)
+        ticket = ticket_for(self._store.id, self._run.number, self.lanes)
         self._runs.offer(self._run)
         self._end()
         return (ticket,)
@@ -188,7 +188,7 @@ class HostSweep:
             bar.update()
 
 
-def _ticket(store_id: int, run_number: int, lanes: tuple[int, ...]) -> np.ndarray:
+def ticket_for(store_id: int, run_number: int, lanes: tuple[int, ...]) -> np.ndarray:
     ticket = np.empty((*lanes, TICKET_WORDS), np.uint32)
     ticket[..., 0], ticket[..., 1] = store_id, run_number
     ticket[..., 2] = np.arange(math.prod(lanes)).reshape(lanes)
@@ -201,7 +201,7 @@ def _named_run(ticket: np.ndarray, lanes: tuple[int, ...]) -> tuple[int, int]:
     if live.shape != lanes or not live.any():
         return 0, 0
     store_id, number, _ = map(int, ticket[live][0])
-    in_place = np.array_equal(ticket[live], _ticket(store_id, number, lanes)[live])
+    in_place = np.array_equal(ticket[live], ticket_for(store_id, number, lanes)[live])
     return (store_id, number) if in_place else (0, 0)
 
 

@@ -9,6 +9,7 @@ flags are combined, and a call that fails on one of them raises on all.
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 import os
@@ -119,6 +120,12 @@ class Shards:
         """Return whether a flag is set on all coupled devices."""
         return self.on_each(self._all, (P(),), P())(flag)
 
+    def least(self, value: jax.Array) -> jax.Array:
+        return self.on_each(functools.partial(self._combine, lax.pmin), (P(),), P())(value)
+
+    def total(self, value: jax.Array) -> jax.Array:
+        return self.on_each(functools.partial(self._combine, lax.psum), (P(),), P())(value)
+
     def call(self, function: HostFunction, result_types: Sequence[Any], *args: Any) -> list[Any]:
         """Within `on_each`, call `function(shard, *args)`. All coupled devices raise, or none."""
         shard = as_uniform(lax.axis_index(self.mesh.axis_names)) if self.mesh.size > 1 else 0
@@ -146,10 +153,12 @@ class Shards:
         return [*call_host(_raise_unless, result_types[:1], fine, error, first), *rest]
 
     def _all(self, flag: jax.Array) -> jax.Array:
+        return self._combine(lax.pmin, flag.astype(np.uint32)) > 0 if self.coupled else flag
+
+    def _combine(self, collective: Callable[..., jax.Array], value: jax.Array) -> jax.Array:
         if not self.coupled:
-            return flag
-        word = lax.pcast(flag.astype(np.uint32), self.coupled, to="varying")
-        return as_uniform(lax.pmin(word, self.coupled)) > 0
+            return value
+        return as_uniform(collective(lax.pcast(value, self.coupled, to="varying"), self.coupled))
 
     def _devices(self, names: Iterable[Any]) -> int:
         return math.prod(self.mesh.shape[name] for name in names if name is not None)

@@ -8,6 +8,7 @@ import jax
 from .._bridge.channel import Channel
 from .._bridge.host import HostSweep
 from .._bridge.record import RecordType
+from .._bridge.resumable import ResumableSweep
 from .._bridge.shards import Shards
 from .._planner import Plan
 from .._tracing.staged import memoized
@@ -33,7 +34,8 @@ def open_channel(
     lanes: tuple[int, ...],
     traits: Traits,
     on_drift: Callable[[float], None],
-    in_order: bool = False,
+    in_order: bool,
+    is_resumable: bool,
 ) -> Channel:
     """Return the channel for a sweep whose ticket has `lanes`, and whose steps have `traits`."""
     parts, options = take_apart(loop), loop.options
@@ -45,7 +47,7 @@ def open_channel(
         rows, total_rows = plan.segment_length, plan.length
         record_type = _record_type(loop, parts.stored_types, shards, rows)
     new_sweep = functools.partial(
-        HostSweep,
+        ResumableSweep if is_resumable else HostSweep,
         choice=options.store,
         layout=record_type.layout,
         signature=(_identity(loop), lanes),

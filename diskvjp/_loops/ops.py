@@ -107,6 +107,9 @@ class Plain(_OnLoop):
     def run(self, args: Inputs) -> Outputs:
         return run_in_windows(self.loop, args)
 
+    def essence(self, *types: Tree) -> Tree:
+        return self.loop
+
     def jvp(self, args: Tree, tangents: Tree) -> tuple[Outputs, Outputs]:
         loop = self.loop
         moving, moved = perturbed(loop.step, mask_of(tangents[0]))
@@ -187,12 +190,17 @@ class Record(_OnLoop):
     unused_ys: Mask = None
     again: bool = False
 
+    is_sweep = True
+
     def __post_init__(self) -> None:
         vars(self)["out_types"] = self._result_types, self.receipt_types
 
     @property
     def traits(self) -> Traits:  # type: ignore[override]
         return (self.loop.muted() if self.again else self.loop).traits
+
+    def essence(self, *types: Tree) -> Tree:
+        return self.loop, self.unused_ys
 
     def run(self, args: Inputs) -> tuple[Outputs, Receipt]:
         loop, ys = self.loop, self._result_types.ys
@@ -271,6 +279,8 @@ class Backward(_OnLoop):
     adjoint: Adjoint
     lanes: tuple[int, ...] = ()
 
+    is_sweep = True
+
     def __post_init__(self) -> None:
         types = self.adjoint.backward.out_types
         out_types = Outputs(types.carry, self.adjoint.forward.stack(types.ys))
@@ -280,6 +290,9 @@ class Backward(_OnLoop):
     def traits(self) -> Traits:  # type: ignore[override]
         steps = traits_of(self.loop.step.muted()) | traits_of(self.adjoint.backward)
         return steps | Traits(axis_names=self.loop.traits.axis_names, x64=self.loop.options.x64)
+
+    def essence(self, *types: Tree) -> Tree:
+        return self.loop, self.adjoint.backward, self.adjoint.in_order
 
     def run(self, args: Inputs, receipt: Receipt, back: Inputs) -> Outputs:
         in_order = self.adjoint.in_order

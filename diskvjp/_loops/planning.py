@@ -21,7 +21,7 @@ from .._planner import (
     seconds_for,
 )
 from .._sizes import format_size
-from .._store import Profile
+from .._store import Job, Profile
 from .._tracing.cost import count_work
 from .._tracing.op import target_platform
 from .._tracing.staged import memoized
@@ -31,6 +31,7 @@ from .channels import local_shards, stored_bytes
 from .footprint import Footprint, footprint_of
 from .loop import Loop
 from .steps import runs_in_pairs, take_apart
+from .stored_plan import plan_to_resume
 
 _logger = logging.getLogger("diskvjp")
 
@@ -82,14 +83,16 @@ def plan_of(loop: Loop) -> Plan:
 @memoized
 def _logged_plan(loop: Loop, platform: str) -> Plan:
     store = loop.options.store
-    _, plan = _plan(loop, platform, store.profile())
+    _, plan = _plan(loop, platform, store.profile(), store.open().job)
     _logger.info(
         "Plan for the loop at %s, with records in %s:\n%s", loop.source, store.location, plan
     )
     return plan
 
 
-def _plan(loop: Loop, platform: str, profile: Profile) -> tuple[Problem, Plan]:
+def _plan(
+    loop: Loop, platform: str, profile: Profile, job: Job | None = None
+) -> tuple[Problem, Plan]:
     options = loop.options
     budget = options.memory_bytes and max(1, int(options.memory_share * options.memory_bytes))
     footprint = footprint_of(loop, platform, budget or DEFAULT_MEMORY_BYTES)
@@ -108,6 +111,8 @@ def _plan(loop: Loop, platform: str, profile: Profile) -> tuple[Problem, Plan]:
             stacklevel=2,
         )
         budget = int(_LEEWAY * least)
+    if job:
+        return problem, plan_to_resume(loop, job, problem, fixed[0], budget)
     return problem, choose_plan(problem, *fixed, budget)
 
 

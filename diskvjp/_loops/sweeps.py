@@ -15,6 +15,9 @@ order*, and leaves them for the next. Each segment of either sweep first reads i
 Records are a cache. If one is missing or damaged, its segment runs zero steps, the whole forward
 sweep is replayed from the loop's inputs, and the backward sweep goes on where it stopped.
 
+A sweep of a resumable job starts from the furthest point that the job has, and saves more as it
+goes. `resuming` names them. In any other sweep, `points` is a plain loop over the segments.
+
 JAX never transforms this code: it is traced only when an operation of `ops` is compiled.
 """
 
@@ -31,6 +34,7 @@ from jax.lax import while_loop
 
 from .._bridge.channel import Token
 from .._bridge.marks import as_uniform, retype
+from .._bridge.points import FINISHED, Points
 from .._tracing.staged import Staged
 from .._tracing.traits import Traits
 from .._tracing.trees import (
@@ -51,6 +55,7 @@ from .drift import digest_of, drift_between, signature_of, warn_of_drift
 from .loop import Inputs, Loop, Outputs
 from .planning import plan_of, planned_platform
 from .repeat import Pace
+from .resuming import Resuming, is_resumable
 from .revolve import Revolve
 from .rounding import opaque_scalars
 from .steps import runs_in_pairs, take_apart
@@ -94,14 +99,15 @@ class _Backward(NamedTuple):
     """The state of a backward sweep that has `left` segments to undo.
 
     `end` is the signature with which the next of them should end, or NaN if that is not known.
+    It `is_stuck` while it has no records to read.
     """
 
-    token: Token
     left: Index
     back: Outputs
-    goes_on: jax.Array
     end: jax.Array
     drift: jax.Array
+    is_stuck: jax.Array | None
+    room: "_Room | None" = None
 
 
 class _Room(NamedTuple):
@@ -137,7 +143,9 @@ class Sweeps:
         self._parts = parts = take_apart(loop)
         self._platform = planned_platform()
         self._in_order = in_order
-        self._channel = open_channel(loop, plan, lanes, traits, warn_of_drift(loop, plan), in_order)
+        on_drift, resumable = warn_of_drift(loop, plan), is_resumable(loop)
+        self._channel = open_channel(loop, plan, lanes, traits, on_drift, in_order, resumable)
+        self._resuming = Resuming(loop, self._channel, args, resumable and not in_order)
         self._window: tuple[Index | int, Tree] = 0, None
         self._shared = opaque_scalars(parts.hoist(args._replace(xs=parts.fixed.xs)))
         self._trips = as_uniform(trips)
@@ -158,7 +166,8 @@ class Sweeps:
             alive = self._alive(state.carry)
             state = state._replace(alive=alive, trips=jnp.zeros_like(alive, np.int32))
         stop = jnp.int32(_MOST_STEPS if loop.length is None else loop.length)
-        token, state = self._record(step, self._channel.start(), state, stop)
+        points = self._resuming.forward(wanted_ys, writes=not self._again)
+        token, state = self._record(step, points, self._channel.start(), state, stop)
         outputs = fill(
             Outputs(state.carry, state.ys),
             Outputs(self._args.carry, zeros(loop.stack(types.ys[0]))),
@@ -192,15 +201,15 @@ class Sweeps:
         if self._in_order and self._writes_carries:
             return self._alongside(undo, steps, back, readers)
 
-        def undo_segment(both: tuple[_Backward, _Room]) -> tuple[_Backward, _Room]:
-            (token, left, back, _, end, drift), room = both
+        def undo_segment(token: Token, state: _Backward) -> tuple[Token, _Backward]:
+            left, back, end, drift, _, room = state
             index = segments - left if self._in_order else left - 1
             token, intact, record = channel.get(token, index, example)
             start = index * length
             stop = start + jnp.where(intact, jnp.minimum(length, steps - start), 0)
             sweeps = self._on_segment(start, stop, left == 1, *readers)
             undo_here = functools.partial(undo, sweeps)
-            if self._writes_carries:
+            if room and self._writes_carries:
                 begins = self._signature(record)
                 back, room, ends = sweeps._recompute(undo_here, start, stop, record, back, room)
                 found = drift_between(ends, end, loop, self._parts.carry_types)
@@ -209,28 +218,30 @@ class Sweeps:
             else:
                 back = sweeps._unwind(undo_here, start, stop, record, back)
             left -= intact.astype(np.int32)
-            return _Backward(token, left, back, intact & (left > 0), end, drift), room
+            return token, _Backward(left, back, end, drift, ~intact, room)
 
-        def attempt(both: tuple[Index, _Backward]) -> tuple[Index, _Backward]:
+        def point(state: _Backward) -> tuple[Index, _Backward]:
+            undone = jnp.maximum(steps - state.left * length, 0)
+            position = jnp.where(state.left > 0, undone, FINISHED)
+            return position, state._replace(is_stuck=None, room=None)
+
+        def attempt(tries: tuple[Index, Token, _Backward]) -> tuple[Index, Token, _Backward]:
             """Undo segments until one is lost. The host raises if that happens too often."""
-            attempts, state = both[0] + 1, both[1]
-            token = channel.turn(self._find_records(state.token, steps), state.left)
-            state = state._replace(token=token, goes_on=state.left > 0)
-            state, _ = while_loop(lambda both: both[0].goes_on, undo_segment, (state, self._room()))
-            done, last = state.left == 0, attempts == _MOST_ATTEMPTS
-            token = channel.close(state.token, done, last, state.drift)
-            return attempts, state._replace(token=token, goes_on=~(done | last))
+            attempts, token, state = tries
+            token = channel.turn(self._find_records(token, steps), state.left)
+            state = state._replace(is_stuck=jnp.bool_(False), room=self._room())
+            goes_on = lambda state: (state.left > 0) & ~state.is_stuck
+            token, state = points.repeat(goes_on, undo_segment, point, token, state)
+            done, last = state.left == 0, attempts + 1 == _MOST_ATTEMPTS
+            token = channel.close(token, done, last, state.drift)
+            return attempts + 1, token, state._replace(is_stuck=~(done | last), room=None)
 
         example = self._example_record() if channel.wants_example else None
-        state = _Backward(
-            token=channel.open(receipt.ticket),
-            left=segments,
-            back=back,
-            goes_on=jnp.bool_(True),
-            end=jnp.where(end == 0, np.nan, lax.bitcast_convert_type(end, np.float32)),
-            drift=jnp.float32(0),
-        )
-        _, state = while_loop(lambda both: both[1].goes_on, attempt, (jnp.int32(0), state))
+        end = jnp.where(end == 0, np.nan, lax.bitcast_convert_type(end, np.float32))
+        state = _Backward(segments, back, end, jnp.float32(0), is_stuck=jnp.bool_(True))
+        points = self._resuming.backward(adjoint, (self._trips, cotangents))
+        tries = jnp.int32(0), *points.resume(point, channel.open(receipt.ticket), state)
+        *_, state = while_loop(lambda tries: tries[2].is_stuck, attempt, tries)
         return jax.tree.map(lambda leaf: _nan_unless(state.left == 0, leaf), state.back)
 
     def _alongside(
@@ -266,12 +277,21 @@ class Sweeps:
         return unless(self._channel.locate(token), find_replay)
 
     def _record(
-        self, step: Staged, token: Token, state: _Forward, stop: Index, rare: bool = False
+        self,
+        step: Staged,
+        points: Points,
+        token: Token,
+        state: _Forward,
+        stop: Index,
+        rare: bool = False,
     ) -> tuple[Token, _Forward]:
         length, windows = self._plan.segment_length, self._parts.windows
+        goes_on = lambda state: _goes_on(state, stop)
 
-        def segment(both: tuple[Token, _Forward]) -> tuple[Token, _Forward]:
-            token, state = both
+        def point(state: _Forward) -> tuple[Index, _Forward]:
+            return jnp.where(goes_on(state), state.at, FINISHED), state._replace(tape=None)
+
+        def segment(token: Token, state: _Forward) -> tuple[Token, _Forward]:
             start, index = state.at, state.at // length
             if self._writes_carries:
                 carry = keep(state.carry, self._parts.needed)
@@ -286,14 +306,14 @@ class Sweeps:
                 token = self._channel.put(token, index, state.at - start, state.tape)
             return token, state
 
-        return while_loop(lambda both: _goes_on(both[1], stop), segment, (token, state))
+        return points.repeat(goes_on, segment, point, *points.resume(point, token, state))
 
     def _replay(self, token: Token, steps: Index) -> Token:
         rows = _divide(steps, self._plan.segment_length) if self._writes_carries else steps
         token = self._channel.restart(token, rows)
         step = self._parts.rerun(with_residuals=not self._writes_carries)
         state = self._start(step, keep(self._args.carry, self._parts.needed))
-        return self._record(step, token, state, steps, rare=True)[0]
+        return self._record(step, self._resuming.replay(), token, state, steps, rare=True)[0]
 
     def _recompute(
         self,

@@ -4,6 +4,8 @@ This layer knows NumPy and backends, and nothing of JAX. `io.py` opens with its 
 """
 
 from .io import WRITE_LESS, Prefetch, Stats, records_in_flight
+from .job import Job
+from .journal import FINISHED, Journal, Outline, Witness
 from .layout import LOSSLESS, Layout, Leaf
 from .runs import SweepRun
 from .store import (
@@ -18,16 +20,21 @@ from .store import (
 )
 
 __all__ = [
+    "FINISHED",
     "LOSSLESS",
     "WRITE_LESS",
+    "Job",
+    "Journal",
     "Layout",
     "Leaf",
     "OpenStore",
+    "Outline",
     "Prefetch",
     "Profile",
     "Stats",
     "Store",
     "SweepRun",
+    "Witness",
     "before_close",
     "before_flush",
     "find_store",

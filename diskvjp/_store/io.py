@@ -87,13 +87,14 @@ class Run:
     lock: threading.Lock = field(default_factory=threading.Lock)
     in_backend: bool = False  # `start_run` was called.
     started: bool = False  # And it returned.
+    backend: Backend | None = None  # Its own, if its records outlive the store's.
 
     can_replay = True
 
 
 @dataclass(eq=False, slots=True)
 class Record:
-    """All that is known of one record. None of it is in the backend, so none can be damaged."""
+    """All that is known of one record. Only a resumable job keeps any of it in the store."""
 
     run: Run
     index: int
@@ -155,7 +156,7 @@ class Io:
         self._counts: dict[str, Any] = collections.defaultdict(int)
         self._queued: dict[Record, int] = {}  # With their sizes in host memory.
         self._prefetched: dict[Future[Bytes], int] = {}
-        self._trash: collections.deque[Record] = collections.deque()
+        self._trash: collections.deque[Callable[[], None]] = collections.deque()
         self._deleting = self._deletions_done = self._newest_run = 0
         self._unreported: set[Run] = set()  # Those with a failed write that nobody was told of.
         self._is_closed = self._has_failed_to_remove = False
@@ -233,9 +234,33 @@ class Io:
     def delete(self, run: Run, indices: Iterable[int]) -> None:
         with self.lock:
             records = [run.records.pop(index) for index in list(indices) if index in run.records]
-            self._trash.extend(records)
+            self._trash.extend(partial(self._delete, record) for record in records)
             for _ in range(min(len(records), self._backend.concurrency)):
                 self._workers.submit(self._empty_trash)
+
+    def remove_later(self, remove: Callable[[], None], size_bytes: int) -> None:
+        """Put something other than a run's record in the trash. It has been counted as stored."""
+
+        def delete() -> None:
+            self._remove(remove)
+            self.count(bytes_stored=-size_bytes)
+
+        with self.lock:
+            self._trash.append(delete)
+            self._workers.submit(self._empty_trash)
+
+    def reserve(self, needy: Run, size_bytes: int) -> None:
+        """Make room for something other than a record and count it as stored, or raise."""
+        self._reserve(Record(needy, -1, needy.layout), size_bytes)
+
+    def await_writes(self, run: Run) -> None:
+        with self.lock, self._stalled():
+            self._changed.wait_for(lambda: all(record.run is not run for record in self._queued))
+        self.check_open()
+
+    def await_deletions(self, seconds: float) -> None:
+        with self.lock:
+            self._changed.wait_for(lambda: not (self._trash or self._deleting), seconds)
 
     def discard(self, run: Run, quietly: bool = False) -> None:
         """Delete a run with all of its records. If `quietly`, an error tells of its failure."""
@@ -278,6 +303,10 @@ class Io:
         except OSError:
             return None
         return None if free is None else free + max(stored, self._stored_bytes)
+
+    def limit_bytes(self) -> int | None:
+        limits = self._max_bytes, self.room_bytes()
+        return min((limit for limit in limits if limit is not None), default=None)
 
     def check_fits(self, size_bytes: int, saved_bytes: int) -> None:
         limits = {"max_bytes allows": self._max_bytes, "there is free space for": self.room_bytes()}
@@ -409,22 +438,23 @@ class Io:
 
     def _send(self, record: Record, data: Bytes) -> None:
         run, name = record.run, str(record.run.number)
+        backend = run.backend or self._backend
         with record.lock:
             if record.deleted:
                 return
             with run.lock:
                 if not run.started:
                     if run.in_backend:
-                        self._backend.end_run(name)
+                        backend.end_run(name)
                     run.in_backend = True
                     is_even = record.layout is run.layout and not run.layout.compression
-                    start = self._backend.start_even_run if is_even else self._backend.start_run
+                    start = backend.start_even_run if is_even else backend.start_run
                     start(name, run.layout.size_bytes)
                     run.started = True
             if record.in_backend:
-                self._backend.delete(name, record.index)
+                backend.delete(name, record.index)
             record.in_backend = True
-            self._backend.write(name, record.index, data)
+            backend.write(name, record.index, data)
         self.count(records_written=1, bytes_written=data.size)
 
     def _read(self, record: Record) -> Bytes:
@@ -434,8 +464,9 @@ class Io:
             if record.failure or record.deleted:
                 raise StoreError(record.failure or record.run.failure or "it was deleted")
             into = self._pool.lend(record.size_bytes)
+            backend = record.run.backend or self._backend
             try:
-                data = self._backend.read(str(record.run.number), record.index, into)
+                data = backend.read(str(record.run.number), record.index, into)
             except Exception as error:
                 raise StoreError(f"reading it failed: {_describe(error)}") from None
         if data.size != record.size_bytes or xxhash.xxh3_64_intdigest(data.data) != record.checksum:
@@ -451,19 +482,24 @@ class Io:
             with self.lock:
                 if not self._trash:
                     return
-                record = self._trash.popleft()
-                record.deleted = True
+                delete = self._trash.popleft()
                 self._deleting += 1
-            with record.lock:
-                if record.in_backend:
-                    self._remove(self._backend.delete, str(record.run.number), record.index)
+            delete()
             with self.lock:
-                self.count(bytes_stored=-record.size_bytes)
-                record.run.undeleted -= 1
                 self._deleting -= 1
                 self._deletions_done += 1
                 self._changed.notify_all()
-            self._end_if_empty(record.run)
+
+    def _delete(self, record: Record) -> None:
+        with self.lock:
+            record.deleted = True
+        with record.lock:
+            if record.in_backend:
+                self._remove(self._backend.delete, str(record.run.number), record.index)
+        with self.lock:
+            self.count(bytes_stored=-record.size_bytes)
+            record.run.undeleted -= 1
+        self._end_if_empty(record.run)
 
     def _end_if_empty(self, run: Run) -> None:
         with run.lock:

@@ -7,6 +7,7 @@ guards that link and the tables below; the threading rules of all the rest are i
 import atexit
 import contextlib
 import dataclasses
+import datetime
 import logging
 import math
 import numbers
@@ -19,6 +20,7 @@ from typing import Any, Self
 
 from .._backends import (
     PATIENCE_SECONDS,
+    Backend,
     Speed,
     from_environment,
     normalize_uri,
@@ -26,8 +28,12 @@ from .._backends import (
     redact,
     typical_speed,
 )
-from .._sizes import parse_size
+from .._backends.files import FileBackend
+from .._backends.jobs import clean_job_name
+from .._errors import StoreError, warn
+from .._sizes import parse_duration, parse_size
 from .io import Io, Run, Stats, closed_error
+from .job import Job, Resume
 from .runs import Runs
 from .saved import SavedRecords
 
@@ -36,6 +42,7 @@ _logger = logging.getLogger("diskvjp")
 # How long to wait for the backend calls that are under way.
 _CLOSING_SECONDS = 60.0
 _EXITING_SECONDS = 3.0
+_RESUME_EVERY = "5min"
 
 _opening = threading.RLock()
 _open: dict[int, "OpenStore"] = {}  # By id. A forked child starts with none.
@@ -71,6 +78,7 @@ class _Settings:
     bytes_per_second: int | None = None
     latency_seconds: float | None = None
     patience_seconds: float = PATIENCE_SECONDS
+    resume: Resume | None = None
 
     def profile(self, speed: Speed) -> Profile:
         """Return a backend's figures, except where the user has stated others."""
@@ -93,6 +101,11 @@ class OpenStore:
         self.id, self.location = secrets.randbelow(2**32 - 1) + 1, backend.location
         self.profile, self._keep_stats = settings.profile(backend), keep_stats
         self._io = Io(backend, settings.max_bytes, settings.buffer_bytes, self._make_room)
+        try:
+            self.job = self._open_job(settings, backend)
+        except BaseException:
+            backend.close()
+            raise
         self.saved = SavedRecords(self._io)
         self.runs = Runs(self._io, self.saved.live_bytes)
         self.stats, self.warn_of_failures = self._io.stats, self._io.warn_of_failures
@@ -112,10 +125,27 @@ class OpenStore:
         self.runs.clear()
 
     def close(self, wait_seconds: float) -> None:
+        if self.job:  # Closing the backend would not remove what the job has no more use for.
+            self._io.await_deletions(wait_seconds)
         self._io.close(wait_seconds)
         self.clear()
         self._keep_stats(self.stats())
         _open.pop(self.id, None)
+
+    def _open_job(self, settings: _Settings, backend: Backend) -> Job | None:
+        if settings.resume is None:
+            return None
+        if not isinstance(backend, FileBackend):
+            warn(
+                f"The job {settings.resume.name!r} cannot be resumed from {self.location}, which "
+                "keeps nothing for a later process. Use a folder, Zarr or an fsspec URL."
+            )
+            return None
+        try:
+            return Job(settings.resume, backend.folder, self._io)
+        except OSError as error:
+            cause = str(error).rstrip(".")
+            raise StoreError(f"Cannot resume the job {settings.resume.name!r}: {cause}.") from None
 
     def _make_room(self, needy: Run, urgent: bool) -> bool:
         """Delete what is least likely to be missed."""
@@ -152,13 +182,18 @@ class Store:
         return opened.stats() if opened else self._last_stats
 
     def clear(self) -> None:
-        """Delete every record. Pullbacks still work, by replay; handles from `save` do not."""
+        """Delete every record. Pullbacks still work, by replay; handles from `save` do not.
+
+        With `resume`, this also removes all that the job has kept, from any run.
+        """
         if opened := find_store(self._id):
             opened.clear()
+            if opened.job:
+                opened.job.clear()
             opened.flush()
 
     def close(self) -> None:
-        """Wait for computations that are under way, and remove all that the store created."""
+        """Wait for computations that are under way, and remove all but a resumable job."""
         if self._id in _open and not self._closed:
             for wait in before_close:
                 wait()
@@ -219,6 +254,8 @@ def open_store(
     bytes_per_second: int | str | None = None,
     latency_seconds: float | None = None,
     patience_seconds: float = PATIENCE_SECONDS,
+    resume: str | None = None,
+    resume_every: str | float | datetime.timedelta | None = None,
 ) -> Store:
     """Open a place for records, and check that it can be written.
 
@@ -234,9 +271,14 @@ def open_store(
         bytes_per_second: The store's bandwidth, for the planner. `diskvjp bench` measures it.
         latency_seconds: The time of one small read or write, for the planner.
         patience_seconds: How long a request to a remote store is tried again after passing faults.
+        resume: The name of a job whose gradients outlive the process. Run again under the same
+            name, the script gets finished gradients from the store, and goes on with the one that
+            was under way. The default is `DISKVJP_RESUME`, or else none.
+        resume_every: How often a sweep saves its progress, in seconds or as text such as `"90s"`.
+            `"0s"` means after every segment. The default is `DISKVJP_RESUME_EVERY`, or `"5min"`.
 
     Raises:
-        StoreError: The place cannot be reached or written.
+        StoreError: The place cannot be reached or written, or the job has a later format.
     """
 
     size = lambda value, name: None if value is None else parse_size(value, name)
@@ -251,6 +293,7 @@ def open_store(
         size(bytes_per_second, "bytes_per_second"),
         latency_seconds,
         patience_seconds,
+        _resume_settings(resume, resume_every),
     )
     store = Store(settings)
     store._opened()
@@ -277,6 +320,16 @@ def find_store(id: int) -> OpenStore | None:
 def _default_max_bytes() -> int | None:
     text = from_environment("DISKVJP_MAX_BYTES")
     return parse_size(text, "DISKVJP_MAX_BYTES") if text else None
+
+
+def _resume_settings(name: Any, every: Any) -> Resume | None:
+    def given(value: Any, argument: str) -> tuple[Any, str]:
+        variable = f"DISKVJP_{argument.upper()}"
+        return (from_environment(variable), variable) if value is None else (value, argument)
+
+    (name, name_from), (every, every_from) = given(name, "resume"), given(every, "resume_every")
+    seconds = parse_duration(_RESUME_EVERY if every is None else every, every_from)
+    return None if name is None else Resume(clean_job_name(name, name_from), seconds)
 
 
 def _check_seconds(value: Any, name: str) -> None:

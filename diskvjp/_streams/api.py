@@ -28,6 +28,9 @@ _LARGE_MEMMAP_BYTES = 32 * 2**20
 _DIGIT = 2**16
 _HANDLE_SHAPE = (4, 2)
 
+KEY_TYPES = ((2,), np.dtype(np.int32)), (_HANDLE_SHAPE, np.dtype(np.float32))
+"""Those of a key and of a handle: the two forms in which a stream enters a loop."""
+
 _as_arrays = contextvars.ContextVar("as_arrays", default=False)
 # Streams that were made under `jit` are constants of its program, whose end we cannot see.
 _compiled_in: dict[Source, Any] = {}
@@ -260,6 +263,12 @@ def warn_of_memmaps(leaves: list[Any]) -> None:
     for leaf in leaves:
         if isinstance(leaf, np.memmap) and (advice := advice_on(leaf)):
             warnings.warn(advice, stacklevel=3)
+
+
+def key_in(leaf: np.ndarray) -> tuple[tuple[int, ...], np.ndarray]:
+    """Return the key in an array of one of the `KEY_TYPES`, and the rest of the array."""
+    with np.errstate(invalid="ignore"):
+        return tuple((_numbers(leaf) if leaf.ndim > 1 else leaf)[:2].tolist()), leaf[2:]
 
 
 def _check_array(array: Any, function: str) -> None:

@@ -73,6 +73,9 @@ class Rows(Op):
         shape = *self.rows_shape, *self.frame_shape
         vars(self)["out_types"] = jax.core.ShapedArray(shape, self.dtype)
 
+    def essence(self, *types: Any) -> Any:
+        return self.out_types
+
     def run(self, key: jax.Array, rows: jax.Array) -> jax.Array:
         return self.window(key, rows[None], jnp.int32(1), jnp.bool_(False), self.limits)[0]
 
@@ -125,6 +128,10 @@ class Put(Op):
     is_whole: bool = False
 
     out_types = _FLAG
+
+    def essence(self, *types: Any) -> Any:
+        array = self.target.array
+        return tuple(map(int, array.shape)), np.dtype(array.dtype), self.target.axis
 
     def run(self, given: Any) -> jax.Array:
         if not self.traits.effects:

@@ -136,6 +136,10 @@ def source_of(array: Any) -> Source:
         return known if known and is_same else Source(array)
 
 
+def is_source(key: Any) -> bool:
+    return int(key[0]) in _sources
+
+
 def source_at(key: Any) -> Source:
     with contextlib.suppress(KeyError):
         if (source := _sources[int(key[0])]).array is not None:

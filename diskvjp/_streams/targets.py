@@ -29,6 +29,9 @@ _shared = _Shared()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_shared.__init__)  # type: ignore[misc]
 
+watchers: set[weakref.ref[Any]] = set()
+"""Each is called with a target and the start and stop of the rows that it has been given."""
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Target:
@@ -52,6 +55,8 @@ class Target:
         doing = f"Writing frames {start} to {stop - 1}"
         arrays.patiently(attempt, self.array, doing, limits.patience_seconds)
         arrays.release_pages(self.array)
+        for watcher in filter(None, [reference() for reference in watchers.copy()]):
+            watcher(self, start, stop)
 
     def flush(self, limits: Limits) -> None:
         if callable(flush := getattr(self.array, "flush", None)):

@@ -34,6 +34,12 @@ from .trees import (
 )
 
 _platform: contextvars.ContextVar[str | None] = contextvars.ContextVar("platform", default=None)
+_lowering: contextvars.ContextVar[tuple["Op", ...]] = contextvars.ContextVar("ops", default=())
+
+
+def is_sweep_nested() -> bool:
+    """Return whether the sweep that is being lowered lies in the step of another."""
+    return sum(op.innermost.is_sweep for op in _lowering.get()) > 1
 
 
 def target_platform() -> str:
@@ -59,6 +65,7 @@ class Op:
 
     out_types: Tree
     traits: Traits
+    is_sweep = False
 
     def __call__(self, *args: Tree) -> Tree:
         leaves, structure = jax.tree.flatten(args)
@@ -80,6 +87,11 @@ class Op:
     def run(self, *args: Any) -> Tree:
         """Compute the results with JAX's own operations."""
         raise NotImplementedError
+
+    def essence(self, *types: Any) -> Any:
+        """Return what stands for it in a fingerprint: by default, the code that it runs."""
+        with jax.enable_x64(self.traits.x64):
+            return stage(self.run, *types)
 
     def run_eagerly(self, *args: Tree) -> Tree:
         with jax.disable_jit(False):
@@ -147,6 +159,9 @@ class Vmapped(Op):
 
     def working_bytes(self) -> int:
         return self.fused.working_bytes() if self.fused else 0
+
+    def essence(self, *types: Tree) -> Any:
+        return self.fused.essence(*types) if self.fused else super().essence(*types)
 
     def run(self, *args: Tree) -> Tree:
         if self.fused:
@@ -242,11 +257,13 @@ def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, op: Op, structure: Any
         with jax.disable_jit(False), jax.enable_x64(op.traits.x64):
             return jax.tree.leaves(op.run(*structure.unflatten(leaves)))
 
-    token = _platform.set(compat.lowering_platform(ctx))
+    token, outer = _platform.set(compat.lowering_platform(ctx)), _lowering.get()
+    _lowering.set((*outer, op))
     try:
         return mlir.lower_fun(run)(ctx, *operands)
     finally:
         _platform.reset(token)
+        _lowering.set(outer)
 
 
 def _with_holes(structure: Any, leaves: Sequence[Any]) -> Tree:

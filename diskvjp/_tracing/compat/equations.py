@@ -334,6 +334,19 @@ def numpy_function_in_use() -> str | None:
     return names[-1].strip("_").removeprefix("operator_") if names else None
 
 
+def called_back(eqn: JaxprEqn) -> Any:
+    """Return the user's function if it is a `pure_callback`."""
+    is_callback = eqn.primitive.name == "pure_callback"
+    return getattr(eqn.params.get("callback"), "callback_func", None) if is_callback else None
+
+
+def random_bits_setting(eqn: JaxprEqn) -> list[str]:
+    """Return the flag by which equal keys give other bits, if the equation has to do with keys."""
+    if not eqn.primitive.name.startswith(("random", "threefry")):
+        return []
+    return re.findall(r"threefry_partitionable=(\w+)", repr(eqn.ctx))
+
+
 def is_named_axis(effect: Any) -> bool:
     return type(effect).__name__ == "NamedAxisEffect"
 

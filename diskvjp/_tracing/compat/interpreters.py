@@ -21,6 +21,21 @@ def physical_element(dtype: Any) -> Any:
     return dtype._rules.physical_element_aval(dtype)
 
 
+def generator_of(dtype: Any) -> Any:
+    """Return the tuple of functions behind a key's dtype, or `None` for anything else."""
+    return dtype._impl if type(dtype).__name__ == "KeyTy" else None
+
+
+def lowered_text(eqn: JaxprEqn) -> str:
+    """Return the code of one equation, with its constants and without source lines."""
+    if getattr(jax.config, "jax_use_simplified_jaxpr_constants", False):
+        raise NotImplementedError("Constants would be arguments.")
+    types = [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in eqn.invars]  # type: ignore[attr-defined]
+    function = lambda *args: eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        return jax.jit(function).lower(*types).as_text()
+
+
 def eliminate_dead_code(
     jaxpr: Jaxpr, used: Sequence[bool], keep_inputs: bool = False
 ) -> tuple[Jaxpr, list[bool]]:

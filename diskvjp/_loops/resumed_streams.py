@@ -1,0 +1,124 @@
+"""What streams add to a sweep's name, and what it takes to skip steps that write.
+
+A stream enters a loop as a key, which means nothing to another process. So the data is hashed in
+its place. A key that is not recognised is hashed as it is, which can only cause a miss.
+
+A target of `write_stream` is the user's, and may be new and empty in the next run. So a point notes
+the hash of the rows that were written, read back, and is used only while the target still has them.
+"""
+
+import functools
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import xxhash
+
+from .._bridge.shards import Shards
+from .._streams import arrays
+from .._streams.api import KEY_TYPES, key_in
+from .._streams.ops import Put
+from .._streams.sources import is_source, source_at
+from .._streams.targets import Target, drain, watchers
+from .._tracing.fingerprint import NoFingerprintError
+from .._tracing.jaxprs import all_equations, op_of
+from .._tracing.trees import Tree, fill, keep, nothing_of
+from .loop import Inputs, Loop
+from .steps import take_apart
+
+_DIGEST = jax.ShapeDtypeStruct((4,), np.uint32)
+
+
+def with_data_for_keys(loop: Loop, args: Inputs, shards: Shards) -> Tree:
+    """Return a loop's inputs with a digest in the place of each leaf that may name a stream."""
+    if not any(map(op_of, all_equations(loop.step.jaxpr))):
+        return args
+
+    def replaced(leaf: jax.Array) -> jax.Array:
+        may_be_key = (leaf.shape, leaf.dtype) in KEY_TYPES
+        return shards.ask(_digest_of_leaf, [_DIGEST], leaf)[0] if may_be_key else leaf
+
+    # A key that steps may change would be part of a point, which is of no use to another process.
+    fixed = keep(args, take_apart(loop).fixed._replace(xs=nothing_of(args.xs)))
+    return fill(jax.tree.map(replaced, fixed), args)
+
+
+def targets_of(loop: Loop) -> list[Target]:
+    """Return the arrays that a loop writes, at any depth."""
+    targets: list[Target] = []
+    for op in filter(None, map(op_of, all_equations(loop.step.jaxpr))):
+        if isinstance(op.innermost, Put):
+            targets += [op.innermost.target] * bool(op.traits.effects)
+        elif inner := getattr(op.innermost, "loop", None):
+            targets += targets_of(inner)
+        elif op.traits.effects:
+            raise NoFingerprintError("an effect within the derivative of an inner loop")
+    return list(dict.fromkeys(targets))
+
+
+class Written:
+    """The rows that one sweep has put in its targets, as `[target, start, stop, hash]`."""
+
+    def __init__(self, targets: list[Target]) -> None:
+        self._targets = targets
+        self._hashed: list[Any] = []
+        self._fresh: list[tuple[int, int, int]] = []
+        watchers.add(weakref.ref(self, watchers.discard))
+
+    def __call__(self, target: Target, start: int, stop: int) -> None:
+        if target in self._targets:
+            self._fresh.append((self._targets.index(target), start, stop))
+
+    def notes(self) -> Any:
+        drain()
+        fresh, self._fresh = self._fresh, []
+        self._hashed += [[*span, self._hash(*span) or "unread"] for span in _joined(fresh)]
+        return self._hashed
+
+    def holds(self, notes: Any) -> bool:
+        try:
+            return all(self._hash(*span) == digest for *span, digest in notes)
+        except (TypeError, ValueError):
+            return False
+
+    def go_on_from(self, notes: Any) -> None:
+        self._hashed = list(notes)
+
+    def _hash(self, number: int, start: int, stop: int) -> str | None:
+        """Return `None` if the rows cannot be read, which only means that they are written anew."""
+        try:
+            return _hash_of_rows(self._targets[number], start, stop)
+        except Exception:
+            return None
+
+
+def _hash_of_rows(target: Target, start: int, stop: int) -> str:
+    digest, step = xxhash.xxh3_128(), arrays.block_rows(target.array, target.axis)
+    for at in range(start, min(stop, target.array.shape[target.axis]), step):
+        rows = target.array[(*[slice(None)] * target.axis, slice(at, min(at + step, stop)))]
+        digest.update(np.moveaxis(np.asarray(rows), target.axis, 0).tobytes())
+        arrays.release_pages(target.array)
+    return digest.hexdigest()
+
+
+def _joined(spans: list[tuple[int, int, int]]) -> Iterator[tuple[int, int, int]]:
+    spans = sorted(spans, reverse=True)
+    while spans:
+        number, start, stop = spans.pop()
+        while spans and spans[-1][0] == number and spans[-1][1] <= stop:
+            stop = max(stop, spans.pop()[2])
+        yield number, start, stop
+
+
+def _digest_of_leaf(_shard: np.ndarray, leaf: np.ndarray) -> Sequence[Any]:
+    key, rest = key_in(leaf)
+    content = _digest_of_data(*key) + rest.tobytes() if is_source(key) else leaf.tobytes()
+    return (np.frombuffer(xxhash.xxh3_128_digest(content), "<u4"),)
+
+
+@functools.lru_cache(maxsize=256)
+def _digest_of_data(number: int, tick: int) -> bytes:
+    """Once a tick has seen the data, it reads that very data or raises. So one reading will do."""
+    return source_at((number, tick)).digest(tick)

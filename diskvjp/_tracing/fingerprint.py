@@ -1,0 +1,173 @@
+"""A hash of a program that is the same in every process, and differs if its results can.
+
+`content.py` tells two traces of one process apart, so it may go by identity. Here nothing may: no
+address, path or line number enters, and every constant enters by its bytes. The program must be one
+that is not differentiated any further, since a custom rule counts only by the function it wraps.
+
+It fails closed. An equation counts by its primitive's name and parameters only if the primitive is
+JAX's own and every parameter is of a known kind. Any other counts by the code that it lowers to,
+and if that calls out of XLA, the program has no fingerprint.
+"""
+
+import dataclasses
+import enum
+import functools
+import sys
+from typing import Any
+
+import jax
+import numpy as np
+import xxhash
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive
+
+from . import compat
+from .jaxprs import op_of, outside_effects
+from .staged import Staged, memoized
+from .trees import to_physical
+
+
+class NoFingerprintError(Exception):
+    """Names what in a program cannot be proved the same in another process."""
+
+
+def fingerprint(*parts: Any) -> str:
+    """Return 32 hexadecimal digits for functions, operations, types and plain values."""
+    return _Hasher().digest(parts)
+
+
+@functools.singledispatch
+def essence(value: Any) -> Any:
+    """Return what stands for an object in a fingerprint. A higher layer may register its own."""
+    if dataclasses.is_dataclass(value) and type(value).__module__.startswith("jax."):
+        fields = dataclasses.fields(value)
+        return type(value).__name__, [getattr(value, field.name) for field in fields]
+    module, name = getattr(value, "__module__", ""), getattr(value, "__qualname__", "")
+    if str(module).startswith("jax.") and getattr(sys.modules.get(module), name, None) is value:
+        return module, name  # One of JAX's own functions, as in a generator of random bits.
+    raise NoFingerprintError(f"a parameter of type {type(value).__name__}")
+
+
+@essence.register
+@memoized
+def _(function: Staged) -> Any:
+    types = function.in_types, function.out_types
+    return fingerprint(function.jaxpr, function.consts, types)
+
+
+@essence.register
+def _(aval: jax.core.ShapedArray) -> Any:
+    return aval.shape, aval.dtype, aval.sharding.spec
+
+
+essence.register(jax.sharding.PartitionSpec, str)
+essence.register(jax.sharding.NamedSharding, lambda each: (each.mesh, each.spec))
+for _mesh in (jax.sharding.Mesh, jax.sharding.AbstractMesh):
+    essence.register(_mesh, lambda mesh: (dict(mesh.shape), mesh.axis_types))
+
+
+class _Hasher:
+    def __init__(self) -> None:
+        self._jaxprs: dict[Jaxpr, str] = {}
+
+    def digest(self, value: Any) -> str:
+        return xxhash.xxh3_128_hexdigest(ascii(self._plain(value)).encode())
+
+    def _plain(self, value: Any) -> Any:
+        """Return lists of text and numbers, whose `repr` is all that they are."""
+        if value is None or type(value) in (bool, int, str, bytes):
+            return value
+        if isinstance(value, enum.Enum):
+            return type(value).__name__, value.name
+        if isinstance(value, ClosedJaxpr):
+            return self._jaxpr(value.jaxpr), self._plain(value.consts)
+        if isinstance(value, Jaxpr):
+            return self._jaxpr(value)
+        if isinstance(value, np.dtype):
+            return "dtype", str(value)
+        if generator := compat.generator_of(value):
+            return self._plain(generator)
+        if isinstance(value, tuple | list):
+            return list(map(self._plain, value))
+        if isinstance(value, dict | set | frozenset):
+            items = value.items() if isinstance(value, dict) else value
+            return "set", sorted(map(self.digest, items))
+        if isinstance(value, int | float | complex) or hasattr(type(value), "__array__"):
+            return _array(value)
+        return self._plain(essence(value))
+
+    def _jaxpr(self, jaxpr: Jaxpr) -> str:
+        if jaxpr not in self._jaxprs:
+            inputs = [*jaxpr.constvars, *jaxpr.invars]
+            made = [var for eqn in jaxpr.eqns for var in eqn.outvars]
+            numbers = {var: at for at, var in enumerate([*inputs, *made])}
+            name = lambda var: (var.aval, var.val) if isinstance(var, Literal) else numbers[var]
+            eqns = [(self._equation(eqn), list(map(name, eqn.invars))) for eqn in jaxpr.eqns]
+            types = [_type(var.aval) for var in numbers]
+            self._jaxprs[jaxpr] = self.digest((types, eqns, list(map(name, jaxpr.outvars))))
+        return self._jaxprs[jaxpr]
+
+    def _equation(self, eqn: JaxprEqn) -> Any:
+        name = eqn.primitive.name
+        if op := op_of(eqn):
+            args = eqn.params["structure"].unflatten(var.aval for var in eqn.invars)
+            return self.digest((type(op).__name__, op.essence(*args)))
+        if (body := compat.body_of(eqn)) is not None:
+            return self.digest(body)
+        if loop := compat.as_loop(eqn):
+            return self.digest(loop)
+        if _only_raises(eqn):
+            return name
+        if "callback" in name or (outside_effects(eqn) and not any(compat.inner_jaxprs(eqn))):
+            raise NoFingerprintError(f"a host callback ({name}) at {compat.source_of(eqn)}")
+        cause = f"the primitive {name}"
+        if _is_jax_primitive(eqn.primitive) or name.startswith("diskvjp"):
+            try:
+                return self.digest((name, eqn.params, compat.random_bits_setting(eqn)))
+            except NoFingerprintError as error:
+                cause = str(error)
+        if "custom_call" in (code := _lowered(eqn)):
+            raise NoFingerprintError(cause)
+        return self.digest(code)
+
+
+def _array(value: Any) -> Any:
+    if isinstance(value, jax.Array):
+        if isinstance(value, jax.core.Tracer) or not value.is_fully_addressable:
+            raise NoFingerprintError("a constant that this process cannot read")
+        if jax.dtypes.issubdtype(value.dtype, jax.dtypes.extended):
+            with jax.ensure_compile_time_eval():
+                return str(value.dtype), _array(to_physical(value))
+    if (array := np.asarray(value)).dtype.hasobject:
+        raise NoFingerprintError(f"a parameter of type {type(value).__name__}")
+    return array.shape, str(array.dtype), xxhash.xxh3_128_hexdigest(array.tobytes())
+
+
+def _type(aval: Any) -> Any:
+    return aval if isinstance(aval, jax.core.ShapedArray) else str(aval)
+
+
+def _lowered(eqn: JaxprEqn) -> str:
+    """Return the code of one equation, without source lines."""
+    try:
+        return compat.lowered_text(eqn)
+    except Exception:
+        raise NoFingerprintError(f"the primitive {eqn.primitive.name}") from None
+
+
+def _only_raises(eqn: JaxprEqn) -> bool:
+    """Return whether it is a callback of `equinox.error_if`, which Diffrax's steps are full of."""
+    function = compat.called_back(eqn)
+    origin = getattr(function, "__module__", ""), getattr(function, "__name__", "")
+    return origin in (("equinox._errors", "raises"), ("equinox._errors", "tpu_msg"))
+
+
+def _is_jax_primitive(primitive: Primitive) -> bool:
+    """An `ffi_call` is JAX's, but the code that it calls is not."""
+    return primitive.name != "ffi_call" and primitive in _jax_primitives(len(sys.modules))
+
+
+@functools.lru_cache(maxsize=1)
+def _jax_primitives(_modules_loaded: int) -> frozenset[Primitive]:
+    modules = [module for name, module in sys.modules.copy().items() if name.startswith("jax.")]
+    found = (value for module in modules for value in vars(module).copy().values())
+    return frozenset(value for value in found if isinstance(value, Primitive))

@@ -1,0 +1,200 @@
+"""A job's name, its room, its life in the store, and the command."""
+
+import datetime
+import json
+import re
+import shutil
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from checks import PARAMS, assert_close, files_under, loss_through, plain_gradient, settled
+from jax import lax
+
+import diskvjp
+from diskvjp._cli import main
+from diskvjp._sizes import parse_duration
+from diskvjp._store import FINISHED, Journal, Layout, Leaf, Outline, Prefetch
+
+SAMPLE = Path(__file__).with_name("format_1")
+
+
+@pytest.fixture
+def command(capsys):
+    def run(*words, status=0):
+        assert main(list(map(str, words))) == status
+        return "".join(capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def gradient(job):
+    return jax.jit(jax.grad(loss_through(job.scan())))
+
+
+def test_a_name_is_text(job, gradient, command, monkeypatch):
+    names = ["../up", "/", "*", "Job", "job", "a\nb", "é" * 500]
+    for name in names:
+        monkeypatch.setenv("DISKVJP_RESUME", name)
+        assert job.run(gradient, PARAMS).segments == 6
+    monkeypatch.setenv("DISKVJP_RESUME", ' "' + "e\u0301" * 500 + '" ')
+    assert job.run(gradient, PARAMS).segments == 0
+    assert [path.name for path in job.path.parent.iterdir()] == ["store"]
+    assert len(command("ls", job.uri).splitlines()) == 1 + len(names)
+    for left, name in reversed(list(enumerate(names))):
+        command("clean", job.uri, "--resume", name)
+        assert len(list(job.path.iterdir())) == left
+
+
+@pytest.mark.parametrize(
+    "settings, error",
+    [
+        ({"resume": " "}, ValueError),
+        ({"resume": "x" * 5000}, ValueError),
+        ({"resume": True}, TypeError),
+        ({"resume": "job", "resume_every": "5"}, ValueError),
+        ({"resume": "job", "resume_every": "soon"}, ValueError),
+        ({"resume": "job", "resume_every": -1}, ValueError),
+        ({"resume": "job", "resume_every": [1]}, TypeError),
+    ],
+)
+def test_bad_settings(tmp_path, settings, error):
+    with pytest.raises(error, match=f"{list(settings)[-1]} must be"):
+        diskvjp.open_store(tmp_path, **settings)
+
+
+def test_durations_as_people_type_them():
+    typed = ["5min", " 5 MIN ", "5m", "300s", "300 seconds", 300, datetime.timedelta(minutes=5)]
+    assert {parse_duration(each, "it") for each in typed} == {300}
+    assert [parse_duration(each, "it") for each in ("0s", "0", "1.5h", "20ms")] == [
+        0,
+        0,
+        5400,
+        0.02,
+    ]
+
+
+def test_a_store_that_keeps_nothing_says_so():
+    with pytest.warns(diskvjp.StoreWarning, match="cannot be resumed from memory://"):
+        diskvjp.open_store("memory://", resume="job").close()
+
+
+def test_ls_shows_progress_and_only_a_name_removes_a_job(job, gradient, command):
+    job.stop_at("backward-*.point-5", gradient, PARAMS)
+    files = job.files()
+    row = r"\njob +\d+ +[\d.]+ K?i?B +\d+s +0 gradients finished; "
+    assert re.search(row + r"\w+ sweep", command("ls", job.uri))
+    command("clean", job.uri, "--older-than", "0")
+    with diskvjp.open_store(job.uri, resume="another") as other:
+        other.clear()
+    assert "Would remove" in command("clean", job.uri, "--resume", "job", "--dry-run")
+    assert "no resumable job 'jbo'" in command("clean", job.uri, "--resume", "jbo", status=1)
+    assert job.files() == files
+
+    job.run(gradient, PARAMS)
+    assert command("ls", job.uri).endswith("1 gradient finished\n")
+    (foreign := next(job.path.glob("*/shard-0")) / "notes.txt").write_text("mine")
+    command("clean", job.uri, "--resume", "job")
+    assert files_under(job.path) == [foreign]
+
+
+def test_clear_removes_the_job_and_the_store_goes_on(job, gradient):
+    with diskvjp.use_store(job.uri) as store, store:
+        jax.block_until_ready(gradient(PARAMS))
+        store.clear()
+        assert (job.files(), store.stats().bytes_stored) == ({}, 0)
+        assert_close(gradient(PARAMS), plain_gradient())
+        assert settled(store).records_read == 6
+    assert job.run(gradient, PARAMS).segments == 0
+    assert len(list(job.path.glob("*/plan-*"))) == 1
+
+
+def test_every_lasting_store(place):
+    if place.uri == "memory://":
+        return
+    settings = {"storage_options": place.storage_options, "resume": "job", "resume_every": "0s"}
+    loss = lambda store: loss_through(
+        lambda *args: diskvjp.scan_with_disk_residuals(*args, store=store, segment_length=3)
+    )
+    with diskvjp.open_store(place.uri, **settings) as store:
+        jax.block_until_ready(jax.vjp(loss(store), PARAMS))
+    with diskvjp.open_store(place.uri, **settings) as store:
+        assert_close(jax.grad(loss(store))(PARAMS), plain_gradient())
+        assert (settled(store).records_written, store.stats().records_read) == (0, 3)
+        store.clear()
+    assert [each for each in place.contents() if "resume" in Path(each).name] == []
+
+
+def wide_loss(scan):
+    step = lambda u, _: (jnp.sin(u), None)
+    return lambda p: scan(step, jnp.resize(p, 4096), length=12)[0].sum()
+
+
+def test_results_fill_the_room_that_records_do_not_need(job, monkeypatch):
+    state_bytes = 4096 * 4
+    monkeypatch.setenv("DISKVJP_MAX_BYTES", str(most := 12 * state_bytes))
+    gradient = jax.jit(jax.grad(wide_loss(job.scan(strategy="carries"))))
+    points = [PARAMS + index / 9 for index in range(8)]
+    with pytest.warns(diskvjp.StoreWarning, match="could not be saved.*max_bytes") as seen:
+        whole, stops = job.run_with_stops(lambda: list(map(gradient, points)))
+    assert (len(seen), whole.stats.replays) == (1, 0)
+    assert_close(whole.results, list(map(jax.grad(wide_loss(lax.scan)), points)))
+    assert max(sum(map(len, stop.files.values())) for stop in stops) <= most
+    assert job.run(lambda: list(map(gradient, points[:2]))).segments == 0
+
+
+def test_records_that_wait_are_never_evicted(job, monkeypatch):
+    monkeypatch.setenv("DISKVJP_MAX_BYTES", str(8 * 4096 * 4))
+    monkeypatch.setenv("DISKVJP_RESUME_EVERY", "1h")
+    forward = jax.jit(lambda p: jax.vjp(wide_loss(job.scan(strategy="carries")), p))
+    job.run(forward, PARAMS)
+    files = job.files()
+    with pytest.raises(Exception, match=r"the job 'job' holds .* clean --resume"):
+        job.run(forward, PARAMS / 2)
+    assert job.files() == files
+
+
+def test_a_long_loop_gets_segments_short_enough_to_save(tmp_path):
+    step = lambda u, _: (u * jnp.sin(u[0] * jnp.arange(1e6)).mean(), None)
+
+    def plan(**settings):
+        with diskvjp.open_store(tmp_path, **settings) as store:
+            return diskvjp.plan(step, PARAMS, length=10**5, store=store, memory="1TB")
+
+    lengths = [plan(resume="job", resume_every=every).segment_length for every in ("2s", "1d")]
+    assert 10 * lengths[0] < lengths[1] < plan().segment_length
+
+
+@pytest.fixture
+def sample(tmp_path):
+    return shutil.copytree(SAMPLE, tmp_path / "sample")
+
+
+def test_the_sample_of_format_1_opens(sample, command):
+    assert re.search(r"\nsample .* 1 gradient finished; ", command("ls", sample))
+    floats = lambda *shapes: tuple(Leaf(shape, np.dtype("<f4")) for shape in shapes)
+    count = (Leaf((), np.dtype("<i4")),)
+    (name,) = {path.name.partition(".")[0] for path in sample.glob("*/*/*.record-*")}
+    with diskvjp.open_store(sample, resume="sample") as store:
+        job = store._opened().job
+        outline = Outline("", 8, "carries 3 uncompressed", Layout(floats((3,))))
+        journal = Journal(job.shelf(0), name, outline)
+        assert journal.find(FINISHED, Layout(count + floats((3,), (8,)))) == 6
+        at, _, _ = journal.resume(6)
+        (first_carry,) = job.io.read(journal.records.run, Prefetch(), 0)
+    assert at == 6
+    np.testing.assert_array_equal(first_carry, PARAMS / 4)
+
+
+def test_a_later_format_is_refused_and_left_untouched(sample, command):
+    (path,) = sample.glob("*/job.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 2}))
+    before = {path: path.read_bytes() for path in files_under(sample)}
+    with pytest.raises(diskvjp.StoreError, match=r"format version 2.*Upgrade diskvjp"):
+        diskvjp.open_store(sample, resume="sample")
+    assert "later format" in command("ls", sample)
+    assert "format version 2" in command("clean", sample, "--resume", "sample", status=1)
+    assert {path: path.read_bytes() for path in files_under(sample)} == before

@@ -1,0 +1,63 @@
+"""Streams resume by their data, and a target ends complete whatever it held."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from checks import PARAMS, assert_close, assert_same_bits
+from jax import lax
+
+import diskvjp
+
+FORCING = np.linspace(0, 1, 9 * 3, dtype=np.float32).reshape(9, 3)
+
+
+def as_xs(scan, p, forcing):
+    return scan(lambda u, x: (jnp.sin(u * p + x), None), p, forcing[1:])[0].sum()
+
+
+def by_index(scan, p, forcing):
+    return scan(lambda u, at: (jnp.sin(u * p + forcing[at]), None), p, jnp.arange(1, 9))[0].sum()
+
+
+@pytest.mark.either_strategy
+@pytest.mark.parametrize("loss", [as_xs, by_index])
+def test_a_stream_goes_by_its_data(job, strategy, loss):
+    compiled = jax.jit(jax.grad(lambda *args: loss(job.scan(strategy=strategy), *args)))
+    gradient = lambda data: compiled(PARAMS, diskvjp.stream(data))
+    plain = lambda data: jax.grad(loss, 1)(lax.scan, PARAMS, jnp.asarray(data))
+    whole = job.stop_at("backward-*.point-2", gradient, FORCING)
+    again = job.run(gradient, data := FORCING.copy())
+    assert_close(whole.results, plain(data))
+    assert_same_bits(again.results, whole.results)
+    assert again.segments == 2
+
+    data[4, 1] = 7
+    changed = job.run(gradient, data)
+    assert_close(changed.results, plain(data))
+    assert changed.segments == 6
+    assert job.run(lambda: compiled(PARAMS, diskvjp.stream(data)[::-1])).segments == 6
+
+
+def test_a_target_ends_complete(job):
+    target = np.zeros((9, 3000), np.float32)
+    trajectory = lambda p: lax.scan(
+        lambda u, _: (jnp.sin(u * p[0]),) * 2, jnp.resize(p, 3000), length=9
+    )[1]
+
+    def loss(p):
+        diskvjp.write_stream(target, frames := trajectory(p))
+        return (frames**2).sum()
+
+    gradient = jax.jit(jax.grad(diskvjp.offload(loss, store=job.uri, segment_length=3)))
+    whole, complete = job.stop_at("forward-*.point-6", gradient, PARAMS), target.copy()
+    assert_close(complete, trajectory(PARAMS))
+    midway = job.files()
+    # With the rows that the point vouches for, with one of them changed, and after the end.
+    for files, spoiled, segments in [(midway, 6, 4), (midway, 5, 5), (None, 9, 0), (None, 0, 3)]:
+        if files:
+            job.restore(files)
+        target[spoiled:] = 0
+        again = job.run(gradient, PARAMS)
+        assert_same_bits((again.results, target), (whole.results, complete))
+        assert again.segments == segments
