@@ -20,6 +20,8 @@ nav:
       - planning.md
       - transformations.md
       - offload.md
+      - streams.md
+      - inversion.md
       - save-load.md
       - compression.md
       - examples.md
