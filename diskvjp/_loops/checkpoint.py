@@ -48,10 +48,10 @@ def checkpoint(
     # The same body for the same static arguments, if they are of kinds that cannot change.
     # `lax.scan` then traces it only once.
     @functools.lru_cache(maxsize=32)
-    def body_for(static: Static) -> Callable[[Tree, Tree], Tree]:
+    def body_for(static: Static, structure: Static) -> Callable[[Tree, Tree], Tree]:
         def body(carry: Tree, x: Tree) -> Tree:
             # The arguments are the carry if they are to be written, and else `xs`, which never are.
-            args, kwargs = carry or x
+            args, kwargs = jax.tree.unflatten(structure.value, x if carry is None else carry)
             fixed = dict(static.value)
             args = [fixed.get(at, arg) for at, arg in enumerate(args)]
             # Passed through, they would be taken out of the carry.
@@ -66,8 +66,9 @@ def checkpoint(
                 f"static_argnums is {numbers}, but there are {len(args)} positional arguments."
             )
         fixed = {number % len(args): args[number] for number in numbers}
-        traced = [None if at in fixed else arg for at, arg in enumerate(args)], kwargs
-        body = body_for(Static(tuple(fixed.items())))
+        given = [None if at in fixed else arg for at, arg in enumerate(args)], kwargs
+        traced, structure = jax.tree.flatten(given)
+        body = body_for(Static(tuple(fixed.items())), Static(structure))
 
         def one_step() -> Tree:
             if strategy == "carries":

@@ -81,9 +81,35 @@ class Framer:
         """Return the frames as the variable's own equation makes them."""
         eqn, which = self._makers[var]
         rule = _HOLDERS.get(compat.kind_of(eqn), recipe_for)
-        recipe = rule(eqn, which, span)
+        recipe = self._repeat(eqn, span) or rule(eqn, which, span)
         operands = tuple(itertools.starmap(self.frames, recipe.operands))
         return Frames(var, span, recipe.make, operands, eqn)
+
+    def _repeat(self, eqn: JaxprEqn, span: Span) -> Recipe | None:
+        """`jnp.repeat` in time is a broadcast and a reshape. Pick each row from the original."""
+        if eqn.primitive.name != "reshape" or eqn.params["dimensions"] or span.width > 1:
+            return None
+        (wide,), axis = eqn.invars, span.axis
+        maker, _ = self._makers.get(wide, (None, 0)) if isinstance(wide, Var) else (None, 0)
+        if maker is None or maker.primitive.name != "broadcast_in_dim":
+            return None
+        (original,), shape = maker.invars, shape_of(maker.invars[0])
+        if (
+            not isinstance(original, Var)
+            or original in self._stacks
+            or original in self._timed
+            or axis >= len(shape)
+        ):
+            return None
+        times = shape_of(eqn.outvars[0])[axis] // max(1, shape[axis])
+        is_repeat = (
+            times > 1
+            and shape_of(eqn.outvars[0]) == replaced(shape, axis, times * shape[axis])
+            and shape_of(wide) == (*shape[: axis + 1], times, *shape[axis + 1 :])
+            and axis + 1 not in maker.params["broadcast_dimensions"]
+        )
+        make = lambda i, whole: rows_of(whole, Span(axis, 0, 1, 1, 1), span.first_row(i) // times)
+        return Recipe([(original, None)], make) if is_repeat else None
 
     def matters(self, var: Var, axis: int = 0, rows_per_step: int = 1) -> bool:
         """What comes from a stream is treated alike however small a test makes it."""

@@ -12,6 +12,7 @@ from .._streams.ops import Whole, is_op
 from .._tracing import compat
 from .._tracing.compat import Kind
 from .._tracing.interpreter import inlined, retrace, staged_of
+from .._tracing.jaxprs import variables
 from .._tracing.staged import Staged
 from .._tracing.trees import size_bytes
 from .axes import shape_of
@@ -55,7 +56,10 @@ class Restructuring:
         """Return an equal function, or the very same if no pass had anything to do."""
         if not self._has_work(function.jaxpr):
             return function
-        function = _replacing(function, self._opens, opened)
+        function = localized(function) if self.with_streams else function
+        streams = {eqn.outvars[0] for eqn in function.jaxpr.eqns if is_op(Whole, eqn)}
+        opens = lambda eqn: self._opens(eqn, not streams.isdisjoint(variables(eqn.invars)))
+        function = _replacing(function, opens, opened)
         function = _replacing(function, _is_by_lane, with_one_condition)
         function = localized(function) if self.with_streams else function
         try:
@@ -87,14 +91,14 @@ class Restructuring:
         in_equinox = self.in_equinox or is_equinox_while(eqn)
         return dataclasses.replace(self, in_loop=True, in_equinox=in_equinox)
 
-    def _opens(self, eqn: JaxprEqn) -> bool:
+    def _opens(self, eqn: JaxprEqn, has_stream: bool = False) -> bool:
         """An opened loop within another makes one run in the store for each of that one's steps."""
-        if self.in_equinox or not holds_equinox_while(eqn):
+        if (self.in_equinox and not has_stream) or not holds_equinox_while(eqn):
             return False
         is_heavy = 4 * _EQUINOX_CHECKPOINTS * inexact_bytes(eqn.outvars) > self.budget_bytes
         inside = (each for jaxpr in compat.inner_jaxprs(eqn) for each in jaxpr.eqns)
         is_safe = not any(obstacle_to(each) for each in inside if is_equinox_while(each))
-        return is_safe and (is_heavy or not self.in_loop)
+        return is_safe and (is_heavy or has_stream or not self.in_loop)
 
     def _changes_inside(self, eqn: JaxprEqn) -> bool:
         if not self._holds_work(eqn) or stops_by_lane(eqn):

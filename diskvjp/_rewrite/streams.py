@@ -19,16 +19,16 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 from jax.lax import scan
 
-from .._loops.convert import run_on_disk
+from .._loops.convert import loop_in, run_on_disk
 from .._loops.ops import Plain
 from .._streams.ops import Put, Whole, is_op, needs_whole
 from .._streams.views import View, is_view, scan_over_views
 from .._tracing import compat
 from .._tracing.compat import Kind
-from .._tracing.interpreter import Values, interpret
+from .._tracing.interpreter import Values, flattened, interpret, staged_of
 from .._tracing.jaxprs import all_equations, op_of, variables
 from .._tracing.staged import Staged, stage
-from .._tracing.trees import Tree
+from .._tracing.trees import Tree, mask_of
 from .axes import replaced, shape_of
 from .trajectory import LONGEST_SHIFT
 
@@ -106,6 +106,8 @@ def stacks_a_stream(jaxpr: Jaxpr) -> bool:
 
 
 def refusal_of(eqn: JaxprEqn) -> TypeError:
+    if loop := loop_in(eqn):
+        return needs_whole(f"What makes the xs of the disk loop at {loop.source}")
     kind = compat.kind_of(eqn)
     name = eqn.primitive.name if kind is Kind.OTHER else kind.value
     return needs_whole(f"The {name} at {compat.source_of(eqn)}")
@@ -144,7 +146,9 @@ class _Follower:
                 op = op_of(eqn)
                 return [View(*args, op.shape, op.dtype, op.may_load)]  # type: ignore[call-arg]
             for at, arg in enumerate(args):
-                if is_view(arg) and not self._keeps(eqn, at):
+                if is_view(arg) and _is_ignored(eqn, at):
+                    args[at] = jnp.zeros(arg.shape, arg.dtype)
+                elif is_view(arg) and not self._keeps(eqn, at):
                     if id(arg) not in arrays:
                         arrays[id(arg)] = arg, self._array(arg, eqn)
                     args[at] = arrays[id(arg)][1]
@@ -211,6 +215,20 @@ def _follows(eqn: JaxprEqn, at: int) -> bool:
         return 0 in eqn.params["dimension_numbers"].start_index_map and indices * width < shape[0]
     rows, *frame = shape_of(eqn.outvars[0])
     return tuple(frame) == shape[1:] or (rows < shape[0] and rows <= LONGEST_SHIFT + 1)
+
+
+def _is_ignored(eqn: JaxprEqn, at: int) -> bool:
+    """Return whether a `custom_jvp` needs an operand's type at most, as one of Equinox's does."""
+    body = compat.body_of(eqn) if compat.kind_of(eqn) is Kind.CUSTOM_JVP else None
+    is_read = lambda function, pick: pick(function.only(mask_of(function.out_types)).in_types)
+    if body is None or is_read(staged_of(body), lambda types: types[at]):
+        return False
+    function = stage(lambda *args: tuple(compat.bind(eqn, args)), *body.in_avals)
+    is_float = lambda aval: jnp.issubdtype(aval.dtype, jnp.inexact)
+    moving = tuple(
+        (is_float(aval) and other != at) or None for other, aval in enumerate(body.in_avals)
+    )
+    return not is_read(flattened(function.jvp(moving)), lambda types: types[0][at])
 
 
 def _slice(eqn: JaxprEqn, view: View) -> Any:

@@ -152,7 +152,7 @@ def late_variables(jaxpr: Jaxpr, *loops: JaxprEqn) -> set[Var]:
 def _tiling_after(eqn: JaxprEqn, operand: int, which: int, tiling: Tiling) -> Tiling | None:
     kind = compat.kind_of(eqn)
     if kind is Kind.SCAN:
-        return tiling if tiling.axis == 0 else None
+        return tiling if tiling.axis == 0 and shape_of(eqn.outvars[which]) else None
     if kind is Kind.CUSTOM_JVP:  # Such functions broadcast as NumPy does, if they are elementwise.
         rank, out_rank = len(shape_of(eqn.invars[operand])), len(shape_of(eqn.outvars[which]))
         axis = tiling.axis + max(0, out_rank - rank)

@@ -2,6 +2,7 @@
 
 import functools
 
+import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -48,6 +49,12 @@ def by_index(p, forcing, observed):
     return lax.fori_loop(0, len(forcing), step, (forcing[0], 0.0))[1]
 
 
+def with_diffrax(p, forcing, observed):
+    path = diffrax.LinearInterpolation(jnp.linspace(0, 1, len(forcing)), forcing)
+    term = diffrax.ODETerm(lambda t, y, path: path.evaluate(t) - p * y)
+    return diffrax.diffeqsolve(term, diffrax.Euler(), 0, 1, 0.1, observed[0], path).ys.sum()
+
+
 LOSSES = {
     "gaps": with_gaps,
     "slices": lambda p, f, o: ((run(p, 2 * f[2:], reverse=True)[1::3] - o[3::3]) ** 2).mean(),
@@ -62,6 +69,8 @@ LOSSES = {
     ).sum(),
     "sensors": lambda p, f, o: jnp.abs(jnp.fft.rfft(run(p, f)[:, 0] - o[:, 1])).sum(),
     "scaled": lambda p, f, o: (((run(p, f) - o) / o.std(0)) ** 2).sum(),
+    "repeated": lambda p, f, o: (run(p, jnp.repeat(f, 3, 0))[2::3] * o).sum(),
+    "diffrax": with_diffrax,
     "intervals": in_intervals,
     "by index": by_index,
 }
