@@ -43,7 +43,9 @@ def serve(task: dict[str, Any], folder: str) -> None:
     workload = workloads.make(task["workload"], task.get("scale", 1))
     workload = dataclasses.replace(workload, budget_bytes=task.get("budget", workload.budget_bytes))
     store = diskvjp.open_store(
-        task.get("store", "{}").format(folder), storage_options=task.get("storage_options")
+        task.get("store", "{}").format(folder),
+        storage_options=task.get("storage_options"),
+        resume=task.get("resume"),
     )
     options = {"store": store, "memory": workload.budget_bytes, **task.get("options", {})}
     if task["method"].startswith("diskvjp"):
@@ -66,9 +68,10 @@ def serve(task: dict[str, Any], folder: str) -> None:
         gradient = jax.block_until_ready(compiled(workload.params))
         seconds = time.perf_counter() - start
         store.flush()
-        after = store.stats()
+        after, flushed_seconds = store.stats(), time.perf_counter() - start
+        store.clear()  # Or a resumable job would answer the next round from the store.
         result = {
-            "seconds": seconds,
+            "seconds": flushed_seconds if task.get("until_flushed") else seconds,
             "stall_seconds": after.stall_seconds - before.stall_seconds,
             "bytes_written": after.bytes_written - before.bytes_written,
             "peak_rss_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,

@@ -125,9 +125,11 @@ class JobFolder:
     def shard_files(self, shard: str) -> list[Entry]:
         return self._files(self.path(shard), _SWEEP_FILE)
 
+    def sweep_files(self) -> list[Entry]:
+        return [entry for shard in self.shards() for entry in self.shard_files(shard)]
+
     def all_files(self) -> list[Entry]:
-        in_shards = (entry for shard in self.shards() for entry in self.shard_files(shard))
-        return [*self.top_files().values(), *in_shards]
+        return [*self.top_files().values(), *self.sweep_files()]
 
     def progress(self) -> str:
         """Say how many gradients its first shard has finished, and where it was last seen."""

@@ -24,7 +24,7 @@ import jax
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from .._store import OpenStore, SweepRun, before_flush
+from .._store import OpenStore, Recordings, SweepRun, before_flush
 from .._tracing import compat
 from .._tracing.jaxprs import all_equations, inner_jaxprs, op_of
 
@@ -75,10 +75,11 @@ def current_site() -> Site:
     return Site(program, most_runs)
 
 
-def collect(store: OpenStore, starting: Site | None) -> None:
+def collect(store: OpenStore, starting: Site | None, of_job: Recordings | None = None) -> None:
     """Free what can be, before a sweep at `starting`, or between computations."""
+    table = of_job or store.runs
     idle: dict[Any, list[SweepRun]] = collections.defaultdict(list)
-    for run in store.runs.idle():
+    for run in table.idle():
         idle[run.site].append(run)
     threads = _other_threads()
     found_alive = _stores.setdefault(store, 0) if starting else 0
@@ -91,7 +92,7 @@ def collect(store: OpenStore, starting: Site | None) -> None:
     _stores[store] = len(named)
     for runs in idle.values():
         unnamed = [run for run in runs if run.named_by not in named]
-        store.runs.drop(_beyond(unnamed, starting, threads, is_queued))
+        table.drop(_beyond(unnamed, starting, threads, is_queued))
 
 
 def _beyond(

@@ -7,6 +7,7 @@ from .io import WRITE_LESS, Prefetch, Stats, records_in_flight
 from .job import Job
 from .journal import FINISHED, Journal, Outline, Witness
 from .layout import LOSSLESS, Layout, Leaf
+from .recordings import Recordings
 from .runs import SweepRun
 from .store import (
     OpenStore,
@@ -31,6 +32,7 @@ __all__ = [
     "Outline",
     "Prefetch",
     "Profile",
+    "Recordings",
     "Stats",
     "Store",
     "SweepRun",

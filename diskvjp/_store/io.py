@@ -258,10 +258,6 @@ class Io:
             self._changed.wait_for(lambda: all(record.run is not run for record in self._queued))
         self.check_open()
 
-    def await_deletions(self, seconds: float) -> None:
-        with self.lock:
-            self._changed.wait_for(lambda: not (self._trash or self._deleting), seconds)
-
     def discard(self, run: Run, quietly: bool = False) -> None:
         """Delete a run with all of its records. If `quietly`, an error tells of its failure."""
         with self.lock:
@@ -276,10 +272,13 @@ class Io:
     def flush(self) -> None:
         self._workers.wait()
 
-    def close(self, wait_seconds: float) -> None:
+    def close(self, wait_seconds: float, empties_trash: bool = False) -> None:
         """Cancel all work. The backend then removes all that it has at once."""
         self._is_closed = True
         self._backend.stop_retrying()
+        if empties_trash:
+            with self.lock:
+                self._changed.wait_for(lambda: not (self._trash or self._deleting), wait_seconds)
         self._workers.stop(wait_seconds)
         self._pool.release()
         self._backend.close()

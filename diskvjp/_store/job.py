@@ -33,9 +33,6 @@ class Resume:
 class Job:
     """The part of a store that outlives the process. Nothing is written until a sweep runs.
 
-    Attributes:
-        recordings: What this process's forward sweeps have left, by the number in their tickets.
-
     Raises:
         StoreError: The job has a later format.
     """
@@ -43,7 +40,6 @@ class Job:
     def __init__(self, resume: Resume, folder: Folder, io: Io) -> None:
         self.name, self.every_seconds, self.io = resume.name, resume.every_seconds, io
         self.place = JobFolder.of(folder, resume.name)
-        self.recordings: dict[int | None, Any] = {}
         self._listing = threading.Lock()
         self._shelves: dict[int, Shelf] = {}
         self._held_bytes: collections.Counter[str] = collections.Counter()  # By role.
@@ -51,8 +47,8 @@ class Job:
         self._warned_of: set[str] = set()
         self._on_record: dict[str, dict[str, Any]] = {}  # What the top files say, by name.
         self._software: dict[str, str] = {}
-        # Listed first, as another process may be making the job right now, `job.json` first.
-        has_work = any(map(self.place.shard_files, self.place.shards()[:1]))
+        # In this order, since another process may be making the job, and starts with `job.json`.
+        has_work = not self.place.top_files().get(JOB_FILE) and self.place.sweep_files()
         self._top_files = self.place.top_files()
         if description := self.place.description():
             self._on_record[JOB_FILE] = description

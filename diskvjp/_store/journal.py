@@ -118,7 +118,8 @@ class Journal:
         point = self._found if position else None
         if self._found and not point:
             self._passed_over = "the shards have no point of it in common"
-        self._log(point)
+        if _logger.isEnabledFor(logging.INFO):
+            self._log(point)
         self._found, self.position, self._saved_at = None, position, time.monotonic()
         if point:
             self._latest, self.records = point.manifest, point.records
@@ -169,7 +170,9 @@ class Journal:
     def has_records(self) -> bool:
         """Return `False` if they were dropped. That some are lost shows only when they are read."""
         run = self.records.run
-        return bool(run.failure or (run.records and _any_records(self._shelf.files(self.sweep))))
+        if not run.records:
+            return bool(run.failure) or self.position == 0  # A while loop may take no step.
+        return _any_records(self._shelf.files(self.sweep))
 
     def keep_only_result(self) -> None:
         """Drop the points on the way, once every shard has the result."""
@@ -178,14 +181,11 @@ class Journal:
             self._remove_points(lambda each: each != self._latest)
 
     def drop_records(self) -> None:
-        """Drop all but the result, since nothing will read the records again."""
+        """Drop all but the result, since nothing will read the records again. A replay has none."""
         self.records.drop()
         files = self._shelf.files(self.sweep)
-        self._shelf.remove(f for f in files if f.role == "point" or f.suffix == _TABLE)
-
-    def drop(self) -> None:
-        self.drop_records()
-        self._remove_points(lambda _: True)
+        is_kept = lambda f: f.role == "result" and f.suffix != _TABLE and self.kind != "replay"
+        self._shelf.remove(file for file in files if not is_kept(file))
 
     def _publish(self, manifest: File, contents: dict[File, Any]) -> None:
         sizes = {file: len(data) for file, data in contents.items()}
@@ -255,7 +255,7 @@ class Journal:
         kind, program, _ = self.sweep.split("-")
         if self._passed_over:
             return self._passed_over
-        if self._shelf.has_sweep(self.sweep):
+        if self._shelf.files(self.sweep):
             return "it was stopped before its first point"
         if self._shelf.has_sweep(f"{kind}-{program}"):
             what = "inputs, cotangents" if kind == "backward" else "inputs, constants"

@@ -36,7 +36,7 @@ class KeptRecords(Backend):
         self._shelf, self._sweep, self._writer = shelf, sweep, writer
         self._earlier_writers: dict[int, str] = {}
         number = shelf.job.io.number_run()
-        self.run = SweepRun(number, layout, sweep, active_at=number, is_kept=True, backend=self)
+        self.run = SweepRun(number, layout, None, active_at=number, is_kept=True, backend=self)
 
     def write(self, run: str, index: int, data: Bytes) -> None:
         pieces = {file: data[span] for file, span in parts(self._file(index), data.size)}

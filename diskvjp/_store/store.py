@@ -34,6 +34,7 @@ from .._errors import StoreError, warn
 from .._sizes import parse_duration, parse_size
 from .io import Io, Run, Stats, closed_error
 from .job import Job, Resume
+from .recordings import Recordings
 from .runs import Runs
 from .saved import SavedRecords
 
@@ -108,12 +109,16 @@ class OpenStore:
             raise
         self.saved = SavedRecords(self._io)
         self.runs = Runs(self._io, self.saved.live_bytes)
+        self._recordings: dict[int, Recordings] = {}
         self.stats, self.warn_of_failures = self._io.stats, self._io.warn_of_failures
         _open[self.id] = self
         # Handlers run last first, and this one needs what the backend's drivers tear down.
         atexit.unregister(_close_all)
         atexit.register(_close_all)
         _logger.info("Records go to %s", self.location)
+
+    def recordings(self, shard: int) -> Recordings:
+        return self._recordings.setdefault(shard, Recordings(self._io.lock))
 
     def flush(self) -> None:
         self.saved.settle()
@@ -125,9 +130,8 @@ class OpenStore:
         self.runs.clear()
 
     def close(self, wait_seconds: float) -> None:
-        if self.job:  # Closing the backend would not remove what the job has no more use for.
-            self._io.await_deletions(wait_seconds)
-        self._io.close(wait_seconds)
+        # Closing the backend would not remove what a job has no more use for.
+        self._io.close(wait_seconds, empties_trash=self.job is not None)
         self.clear()
         self._keep_stats(self.stats())
         _open.pop(self.id, None)

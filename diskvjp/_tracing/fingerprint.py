@@ -6,12 +6,14 @@ that is not differentiated any further, since a custom rule counts only by the f
 
 It fails closed. An equation counts by its primitive's name and parameters only if the primitive is
 JAX's own and every parameter is of a known kind. Any other counts by the code that it lowers to,
-and if that calls out of XLA, the program has no fingerprint.
+and if that calls anything outside jaxlib, the program has no fingerprint.
 """
 
+import contextlib
 import dataclasses
 import enum
 import functools
+import re
 import sys
 from typing import Any
 
@@ -21,9 +23,13 @@ import xxhash
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive
 
 from . import compat
-from .jaxprs import op_of, outside_effects
-from .staged import Staged, memoized
+from .jaxprs import all_equations, op_of, outside_effects
+from .staged import Staged, memoized, stage
 from .trees import to_physical
+
+_JAXLIB_KERNEL = re.compile(
+    r"(lapack|cusolver|cusparse|hipsolver|hipsparse)_|(cu|hip)_(lu|threefry)"
+)
 
 
 class NoFingerprintError(Exception):
@@ -119,15 +125,14 @@ class _Hasher:
             return name
         if "callback" in name or (outside_effects(eqn) and not any(compat.inner_jaxprs(eqn))):
             raise NoFingerprintError(f"a host callback ({name}) at {compat.source_of(eqn)}")
-        cause = f"the primitive {name}"
-        if _is_jax_primitive(eqn.primitive) or name.startswith("diskvjp"):
-            try:
-                return self.digest((name, eqn.params, compat.random_bits_setting(eqn)))
-            except NoFingerprintError as error:
-                cause = str(error)
-        if "custom_call" in (code := _lowered(eqn)):
-            raise NoFingerprintError(cause)
-        return self.digest(code)
+        if not (_is_jax_primitive(eqn.primitive) or name.startswith("diskvjp")):
+            return self.digest(_code_of(eqn))
+        try:
+            return self.digest((name, eqn.params, compat.random_bits_setting(eqn)))
+        except NoFingerprintError:
+            if any(compat.inner_jaxprs(eqn)):  # Say what is wrong in there, if anything is.
+                self.digest(list(compat.inner_jaxprs(eqn)))
+            return self.digest(_code_of(eqn))
 
 
 def _array(value: Any) -> Any:
@@ -146,12 +151,25 @@ def _type(aval: Any) -> Any:
     return aval if isinstance(aval, jax.core.ShapedArray) else str(aval)
 
 
-def _lowered(eqn: JaxprEqn) -> str:
-    """Return the code of one equation, without source lines."""
-    try:
-        return compat.lowered_text(eqn)
-    except Exception:
-        raise NoFingerprintError(f"the primitive {eqn.primitive.name}") from None
+def _code_of(eqn: JaxprEqn) -> str:
+    """Return the code that one equation lowers to, if all that it calls is part of jaxlib."""
+    with contextlib.suppress(Exception):
+        code = compat.lowered_text(eqn)
+        targets = re.findall(r"custom_call\W+([^\s(]*)", code)
+        others = [target for target in targets if not _JAXLIB_KERNEL.match(target)]
+        if not others or (all("python" in each for each in others) and _only_checks(eqn)):
+            return code
+    raise NoFingerprintError(f"the primitive {eqn.primitive.name}")
+
+
+def _only_checks(eqn: JaxprEqn) -> bool:
+    """Return whether a primitive written in JAX, as Lineax's are, calls back only to raise."""
+    run = lambda *args: eqn.primitive.impl(*args, **eqn.params)
+    jaxpr = stage(run, *(var.aval for var in eqn.invars)).jaxpr
+    if any(inner.primitive is eqn.primitive for inner in all_equations(jaxpr)):
+        return False
+    fingerprint(jaxpr)
+    return any(map(_only_raises, all_equations(jaxpr)))
 
 
 def _only_raises(eqn: JaxprEqn) -> bool:

@@ -157,6 +157,22 @@ def test_records_that_wait_are_never_evicted(job, monkeypatch):
     assert job.files() == files
 
 
+def test_the_records_of_dropped_pullbacks_go_when_the_next_sweep_starts(job):
+    forward = jax.jit(lambda p: jax.vjp(loss_through(job.scan()), p))
+
+    def line_search():
+        _, pullback = forward(PARAMS)
+        for trial in range(2, 9):
+            float(forward(PARAMS / trial)[0])
+        return pullback(1.0)[0]
+
+    run = job.run(line_search)
+    assert_close(run.results, plain_gradient())
+    assert run.stats.replays == 0
+    assert sum(name.match("*.record-0-*") for name in job.files()) <= 2
+    assert job.run(line_search).segments == 0
+
+
 def test_a_long_loop_gets_segments_short_enough_to_save(tmp_path):
     step = lambda u, _: (u * jnp.sin(u[0] * jnp.arange(1e6)).mean(), None)
 

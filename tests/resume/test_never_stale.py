@@ -5,6 +5,7 @@ import logging
 import diffrax
 import jax
 import jax.numpy as jnp
+import lineax
 import numpy as np
 import pytest
 from checks import PARAMS, assert_close, loss_through
@@ -81,6 +82,7 @@ def with_setting(partitionable):
     return function
 
 
+SOLVERS = lineax.LU(), lineax.QR()
 PAIRS = {
     "operands": lambda a: lambda x: x - x**2 if a else x**2 - x,
     "the sign of zero": lambda a: lambda x: x / (0.0 if a else -0.0),
@@ -91,6 +93,9 @@ PAIRS = {
     "a scatter": lambda a: lambda x: x.at[jnp.array([7])].add(1, mode="clip" if a else "drop"),
     "precision": lambda a: lambda x: jnp.dot(x, x, precision="highest" if a else "default"),
     "a solve": lambda a: lambda x: jnp.linalg.solve(jnp.eye(3) + 1 + a, jnp.fft.fft(x).real),
+    "Lineax": lambda a: (
+        lambda x: lineax.linear_solve(lineax.MatrixLinearOperator(jnp.diag(x)), x, SOLVERS[a]).value
+    ),
     "a key": lambda a: (lambda key: lambda x: jax.random.uniform(key))(jax.random.key(int(a))),
     "a generator": lambda a: (
         lambda x: jax.random.bits(jax.random.key(0, impl="rbg" if a else None))

@@ -179,7 +179,8 @@ def inner_jaxprs(eqn: JaxprEqn) -> Iterator[Jaxpr]:
 
     def search(value: Any, depth: int) -> Iterator[Jaxpr]:
         if isinstance(value, Jaxpr | ClosedJaxpr | jax.stages.Traced):
-            yield _closed(value).jaxpr
+            # In JAX 0.10, an open jaxpr cannot be closed without its constants.
+            yield _closed(value).jaxpr if hasattr(value, "jaxpr") else value
         elif isinstance(value, dict | tuple | list):
             for item in value.values() if isinstance(value, dict) else value:
                 if not isinstance(item, int):
