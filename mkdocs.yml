@@ -25,6 +25,7 @@ nav:
       - save-load.md
       - compression.md
       - examples.md
+      - recipes.md
   - Running it:
       - stores.md
       - failures.md

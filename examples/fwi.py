@@ -1,196 +1,97 @@
 """Acoustic full-waveform inversion, with the wavefield's history kept in a store.
 
 Shots are fired through a true velocity model and recorded at the surface. Starting from a blurred
-model, L-BFGS then looks for the velocities that reproduce the recordings. The only line that
-differs from a plain JAX program is the choice of `scan` in `make_loss`.
+model, L-BFGS-B then looks for the velocities that reproduce the recordings. The parts are in the
+folder `seismic`, and are plain JAX: all that diskvjp adds is the choice of `scan` in `run`.
 """
 
 import argparse
-import dataclasses
 import functools
 import math
 import sys
+import time
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from matplotlib.figure import Figure
-from scipy import ndimage, optimize
-from tqdm import tqdm
+from seismic import inversion, models, plots, wave
+from seismic.survey import make_survey
 
 import diskvjp
 
-BORDER = 16  # Cells of absorbing sponge on each side.
-SURFACE = BORDER + 1  # The row of the sources and receivers.
-COURANT_LIMIT = math.sqrt(3 / 8)  # Of this stencil, in two dimensions.
+BASELINES = {"lax.scan": jax.lax.scan, "nested jax.checkpoint": wave.checkpointed_scan}
 
 
-@dataclasses.dataclass(frozen=True)
-class Survey:
-    """An experiment. Models are indexed (x, depth), and units are metres and seconds."""
-
-    true: np.ndarray
-    start: np.ndarray
-    water: np.ndarray
-    bounds: tuple[float, float]
-    spacing: float
-    dt: float
-    wavelet: np.ndarray
-    sources: np.ndarray
-
-
-def layered_model(width=160, depth=56):
-    """Return folded and faulted layers under water, with a slow lens among them."""
-    x, z = np.meshgrid(np.linspace(0, 1, width), np.linspace(0, 1, depth), indexing="ij")
-    folded = z + 0.12 * np.exp(-(((x - 0.35) / 0.2) ** 2)) * z - 0.09 * (x > 0.82 - 0.25 * z)
-    speeds = np.array([1800, 2150, 1950, 2450, 2250, 2800])
-    velocity = speeds[np.digitize(folded, [0.24, 0.38, 0.52, 0.66, 0.8])]
-    velocity[((x - 0.35) / 0.09) ** 2 + ((z - 0.55) / 0.06) ** 2 < 1] = 1800
-    velocity[z < 0.1] = 1500
-    return velocity.astype(np.float32)
-
-
-def read_model(path, shape):
-    size, expected = Path(path).stat().st_size, 4 * math.prod(shape)
-    if size != expected:
-        raise ValueError(
-            f"{path} has {size:,} bytes, but {shape[0]} x {shape[1]} float32 values take "
-            f"{expected:,}. Check --shape."
-        )
-    velocity = np.fromfile(path, "<f4").reshape(shape)
-    if not np.all((velocity > 10) & (velocity < 20_000)):
-        raise ValueError(f"{path} does not hold little-endian float32 velocities in m/s.")
-    return velocity
-
-
-def make_survey(
-    true=None, start=None, spacing=20.0, shots=8, frequency=None, seconds=None, dt=None
-):
-    """Lay out a survey over a model. What is left out is chosen to suit the model."""
-    true = layered_model() if true is None else true
-    if start is None:
-        start = 1 / ndimage.gaussian_filter(1 / true, (12, 5), mode="nearest")
-    water = np.logical_and.accumulate((true == true[0, 0]).all(axis=0))
-    if water.all():
-        raise ValueError("The velocity is the same everywhere, so there is nothing to recover.")
-    start = np.where(water, true, start)
-    slowest, fastest = float(np.min([true, start])), float(np.max([true, start]))
-    bounds = (0.95 * slowest, 1.05 * fastest)
-
-    longest_dt = COURANT_LIMIT * spacing / bounds[1]
-    dt = dt or 0.95 * longest_dt
-    if dt > longest_dt:
-        raise ValueError(
-            f"A time step of {dt:g} s is unstable at {bounds[1]:.0f} m/s on a {spacing:g} m grid. "
-            f"Pass a --dt below {longest_dt:.3g}, or leave it out."
-        )
-    frequency = frequency or slowest / (10 * spacing)
-    seconds = seconds or 3 * true.shape[1] * spacing / float(start.mean()) + 3 / frequency
-    phase = (np.pi * (frequency * dt * np.arange(math.ceil(seconds / dt)) - 1.2)) ** 2
-    ricker = ((1 - 2 * phase) * np.exp(-phase)).astype(np.float32)
-    sources = ((np.arange(shots) + 0.5) * true.shape[0] / shots).astype(np.int32)
-    return Survey(true, start, water, bounds, spacing, dt, ricker, sources)
-
-
-def laplacian(u):
-    """Fourth order, for a spacing of one."""
-    p = jnp.pad(u, 2)
-    near = p[1:-3, 2:-2] + p[3:-1, 2:-2] + p[2:-2, 1:-3] + p[2:-2, 3:-1]
-    far = p[:-4, 2:-2] + p[4:, 2:-2] + p[2:-2, :-4] + p[2:-2, 4:]
-    return 4 / 3 * near - far / 12 - 5 * u
-
-
-def simulate(survey, velocity, scan=jax.lax.scan):
-    """Return the pressure at the surface, indexed (shot, time, x)."""
-    courant = jnp.pad(velocity, BORDER, mode="edge") * (survey.dt / survey.spacing)
-    ramp = np.pad(np.zeros(velocity.shape, np.float32), BORDER, "linear_ramp", end_values=1)
-    damping = 1 / (1 + 0.2 * ramp**2)
-    stiffness = courant**2
-
-    def shoot(source):
-        def step(fields, amplitude):
-            before, now = fields
-            force = laplacian(now).at[BORDER + source, SURFACE].add(amplitude)
-            after = damping * (2 * now + stiffness * force) - (2 * damping - 1) * before
-            return (now, after), now[BORDER:-BORDER, SURFACE]
-
-        silence = jnp.zeros_like(stiffness)
-        return scan(step, (silence, silence), survey.wavelet)[1]
-
-    return jax.lax.map(shoot, survey.sources)
-
-
-def make_loss(survey, *, in_memory=False, **options):
-    """Return the misfit as a function of the velocity. It is 1 at `survey.start`.
-
-    `options` go to `scan_with_disk_residuals`. With `in_memory`, the loop is `lax.scan` instead.
-    """
-    disk_scan = functools.partial(diskvjp.scan_with_disk_residuals, **options)
-    scan = jax.lax.scan if in_memory else disk_scan
-    record = jax.jit(functools.partial(simulate, survey))
-    observed = record(survey.true)
-    initial = jnp.sum((record(survey.start) - observed) ** 2)
-    if initial == 0:
+def run(survey, store, args):
+    corners = [survey.frequency / 2, survey.frequency] if args.bands is None else args.bands
+    bands = inversion.make_bands(corners, args.iterations, survey.grid.dt)
+    shots, steps, (width, depth) = len(survey.sources), len(survey.wavelet), survey.true.shape
+    print(f"{width} x {depth} cells, {shots} shots of {steps:,} steps; records go to {store}")
+    observed, first = (
+        inversion.simulate(survey, model, survey.wavelet)[0]
+        for model in (survey.true, survey.start)
+    )
+    if np.array_equal(observed, first):
         raise ValueError(
             "The starting model already explains the recordings. "
             "Pass another --start, or more --seconds."
         )
-    return lambda velocity: jnp.sum((simulate(survey, velocity, scan) - observed) ** 2) / initial
+
+    padded = np.pad(survey.true, survey.grid.margins)
+    budget = args.memory or 64 * padded.nbytes * args.batch
+    options = {"strategy": args.strategy, "memory": budget, "compression": args.compression}
+    if args.sample_every:
+        options["sample_every"] = args.sample_every
+    scan = functools.partial(diskvjp.scan_with_disk_residuals, store=store, **options)
+    on_disk = inversion.make_gradient(survey.grid, scan)
+    memory = working_memory(on_disk, first_shots(survey, observed, args.batch))
+
+    recovered, history = inversion.invert(survey, observed, on_disk, bands, args.batch)
+    if args.save:
+        models.write_model(args.save, recovered, survey.grid.spacing, args.axes, args.units)
+    fitted, _ = inversion.simulate(survey, recovered, survey.wavelet)
+    plots.draw(args.output, survey, recovered, observed, first, fitted, history)
+
+    store.flush()
+    stats = store.stats()
+    before, after = (rms(model - survey.true) for model in (survey.start, recovered))
+    print(f"misfit: 1 -> {(rms(fitted - observed) / rms(first - observed)) ** 2:.3g}")
+    print(f"velocity error (rms, m/s): {before:.1f} -> {after:.1f}")
+    print(f"peak memory of this process, measured: {peak_process_memory()}")
+    print(f"records written: {stats.records_written:,} ({mebibytes(stats.bytes_written)} in all)")
+    print(f"picture: {args.output}")
+    print(f"gradient's working memory, by XLA's analysis: {memory}")
+    compare(survey, on_disk, first_shots(survey, observed, 1), args.check)
 
 
-def invert(survey, value_and_grad, iterations):
-    """Return the recovered model, and the misfit after each iteration."""
-    # Deep, fast rock moves the recordings least, so a unit of the unknowns changes it the most.
-    depth = np.linspace(0.05, 1, survey.start.shape[1])
-    scale = (survey.start * np.sqrt(depth) * (survey.start / survey.start.mean())).ravel()
-    start = survey.start.ravel()
-    fixed = np.broadcast_to(survey.water, survey.start.shape).ravel()
-    lower, upper = (np.where(fixed, 0, (bound - start) / scale) for bound in survey.bounds)
-
-    def model(x):
-        return (start + scale * x).reshape(survey.start.shape).astype(np.float32)
-
-    # With bounds, L-BFGS-B's first trial is one gradient long. Make that a change of about 2%.
-    weight = 0.02 / np.abs(np.ravel(value_and_grad(survey.start)[1]) * scale)[~fixed].max()
-
-    def objective(x):
-        value, gradient = value_and_grad(model(x))
-        return weight * float(value), weight * scale * np.ravel(gradient)
-
-    misfits = [1.0]
-    with tqdm(total=iterations, desc="L-BFGS") as bar:
-
-        def report(intermediate_result):
-            misfits.append(intermediate_result.fun / weight)
-            bar.set_postfix(misfit=f"{misfits[-1]:.3g}", refresh=False)
-            bar.update()
-
-        result = optimize.minimize(
-            objective,
-            np.zeros(start.size),
-            jac=True,
-            method="L-BFGS-B",
-            bounds=optimize.Bounds(lower, upper),
-            callback=report,
-            options={"maxiter": iterations, "ftol": 0, "gtol": 0},
-        )
-    return model(result.x), misfits
+def compare(survey, on_disk, one_shot, check):
+    """Set plain JAX beside diskvjp. It takes one shot at a time, which needs the least memory."""
+    others = {name: inversion.make_gradient(survey.grid, scan) for name, scan in BASELINES.items()}
+    for name, gradient in others.items():
+        print(f"the same with {name}, one shot at a time: {working_memory(gradient, one_shot)}")
+    if not check:
+        return
+    results = {}
+    for name, gradient in {"diskvjp": on_disk, **others}.items():
+        results[name] = np.asarray(gradient(*one_shot)[1])[:, ~survey.water]
+        # Another model, since a store that resumes would remember the first.
+        start = time.perf_counter()
+        jax.block_until_ready(gradient(survey.true, *one_shot[1:]))
+        print(f"seconds for one shot's gradient with {name}: {time.perf_counter() - start:.3f}")
+    error = rms(results["diskvjp"] - results["lax.scan"]) / rms(results["lax.scan"])
+    print(f"gradient's relative error against lax.scan: {error:.1e}")
 
 
-def draw(survey, recovered, misfits, path):
-    figure = Figure(figsize=(12, 6), layout="constrained")
-    *panels, curve = figure.subplots(2, 2).ravel()
-    width, depth = np.array(survey.true.shape) * survey.spacing / 1000
-    style = {"vmin": survey.true.min(), "vmax": survey.true.max(), "cmap": "turbo"}
-    models = {"True": survey.true, "Starting": survey.start, "Recovered": recovered}
-    for axes, (name, velocity) in zip(panels, models.items()):
-        image = axes.imshow(velocity.T, extent=(0, width, depth, 0), aspect="auto", **style)
-        axes.set(title=f"{name} model", xlabel="x (km)", ylabel="depth (km)")
-    figure.colorbar(image, ax=[*panels, curve], label="velocity (m/s)", aspect=40)
-    curve.semilogy(misfits, marker=".")
-    curve.set(title="Misfit", xlabel="iteration")
-    figure.savefig(path, dpi=110)
+def first_shots(survey, observed, count):
+    return survey.start, survey.wavelet, survey.sources[:count], observed[:count]
+
+
+def working_memory(jitted, arguments):
+    return mebibytes(jitted.lower(*arguments).compile().memory_analysis().temp_size_in_bytes)
+
+
+def rms(values):
+    return np.sqrt(np.mean(np.square(values, dtype=float)))
 
 
 def mebibytes(size):
@@ -206,42 +107,6 @@ def peak_process_memory():
     return mebibytes(unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 
 
-def run(survey, store, args):
-    shots, steps, (width, depth) = len(survey.sources), len(survey.wavelet), survey.true.shape
-    print(f"{width} x {depth} cells, {shots} shots of {steps:,} steps; records go to {store}")
-
-    def compile_gradient(**options):
-        return (
-            jax.jit(jax.value_and_grad(make_loss(survey, **options))).lower(survey.start).compile()
-        )
-
-    on_disk = compile_gradient(
-        store=store, strategy=args.strategy, memory=args.memory, compression=args.compression
-    )
-    in_memory = compile_gradient(in_memory=True)
-
-    recovered, misfits = invert(survey, on_disk, args.iterations)
-    draw(survey, recovered, misfits, args.output)
-    store.flush()
-    stats = store.stats()
-    before, after = (
-        np.sqrt(np.mean((model - survey.true) ** 2)) for model in (survey.start, recovered)
-    )
-    ours, theirs = (each.memory_analysis().temp_size_in_bytes for each in (on_disk, in_memory))
-    print(f"misfit: 1 -> {misfits[-1]:.3g}")
-    print(f"velocity error (rms, m/s): {before:.1f} -> {after:.1f}")
-    print(f"gradient's working memory, by XLA's analysis: {mebibytes(ours)}")
-    print(f"the same with lax.scan: {mebibytes(theirs)}")
-    print(f"peak memory of this process, measured: {peak_process_memory()}")
-    print(f"records written: {stats.records_written:,} ({mebibytes(stats.bytes_written)} in all)")
-    print(f"picture: {args.output}")
-
-    if args.check:  # Last, so that lax.scan's memory is not part of the peak above.
-        gradient, expected = on_disk(survey.start)[1], in_memory(survey.start)[1]
-        error = jnp.linalg.norm(gradient - expected) / jnp.linalg.norm(expected)
-        print(f"gradient's relative error against lax.scan: {error:.1e}")
-
-
 def positive(kind):
     def number(text):
         if not 0 < kind(text) < math.inf:
@@ -255,42 +120,92 @@ def make_parser():
     parser = argparse.ArgumentParser(description=__doc__)
     count, amount = positive(int), positive(float)
     add = parser.add_argument_group("model (default: built-in layers)").add_argument
-    add("--velocity", help="true model: raw little-endian float32 in m/s, depth varying fastest")
-    add("--start", help="starting model in the same format (default: the true one, blurred)")
-    add("--shape", type=count, nargs=2, metavar=("NX", "NZ"), help="cells in the files")
+    add("--velocity", type=Path, help="true model: .npy, .sgy or .segy, or else raw float32")
+    add("--start", type=Path, help="starting model (default: the true one, blurred)")
+    add("--shape", type=count, nargs=2, metavar=("NX", "NZ"), help="cells in raw files")
     add("--spacing", type=amount, help="size of a cell in the files, in metres")
+    add("--axes", type=str.lower, choices=["xz", "zx"], help="zx: arrays are indexed (depth, x)")
+    add("--units", type=str.lower, choices=models.UNITS, help="of the files (default: m/s)")
     add("--stride", type=count, default=1, help="keep every Nth cell, for a faster run")
     add = parser.add_argument_group("survey (default: chosen to suit the model)").add_argument
     add("--shots", type=count, help="number of sources")
     add("--frequency", type=amount, help="peak frequency of the source, in Hz")
     add("--seconds", type=amount, help="length of a recording")
     add("--dt", type=amount, help="time step in seconds")
+    add("--order", type=int, choices=wave.STENCILS, default=4, help="of accuracy in space")
+    add("--free-surface", action="store_true", help="the top reflects, with ghosts and multiples")
+    add = parser.add_argument_group("inversion").add_argument
+    add("--iterations", type=count, help="of L-BFGS-B, over all bands (default: 40)")
+    add("--bands", type=amount, nargs="*", metavar="HZ", help="low-pass corners to start with")
+    add("--bounds", type=amount, nargs=2, metavar=("MIN", "MAX"), help="on the velocity, in m/s")
+    add("--batch", type=count, default=1, help="shots that run together (default: %(default)s)")
     add = parser.add_argument_group("diskvjp").add_argument
     add("--store", help="a folder, a path ending in .zarr, or a URI such as s3://bucket/scratch")
     add("--strategy", choices=["auto", "carries", "residuals"], default="auto")
-    add("--memory", default="32MiB", help="budget for the loop (default: %(default)s)")
+    add("--memory", help="budget for the loop, such as 32MiB (default: 64 wavefields a shot)")
     add("--compression", choices=["zstd", "lz4", "bfloat16", "int16", "int8"])
+    add("--sample-every", type=count, metavar="K", help="form the gradient from every Kth step")
+    add("--resume", metavar="NAME", help="catch up with a killed run of this name")
+    add("--resume-every", metavar="DURATION", help="how often to save progress, such as 5min")
     add = parser.add_argument
-    add("--iterations", type=count, help="of L-BFGS (default: 40)")
-    add("--check", action="store_true", help="compare one gradient with lax.scan's, in memory")
+    add("--check", action="store_true", help="run one shot's gradient in plain JAX, and compare")
     add("--output", type=Path, default="fwi.png", help="the picture (default: %(default)s)")
+    add("--save", type=Path, metavar="FILE", help="the recovered model, in any format above")
     add("--quick", action="store_true", help="a coarser grid, 2 shots and 4 iterations")
     return parser
 
 
 def survey_from(args):
     if args.velocity:
-        if not (args.shape and args.spacing):
-            raise ValueError("--velocity needs --shape and --spacing.")
-        true, spacing = read_model(args.velocity, args.shape), args.spacing
+        if models.is_raw(args.velocity) and not (args.shape and args.spacing):
+            raise ValueError("--velocity needs --shape and --spacing for a file of raw floats.")
+        if not args.spacing:
+            raise ValueError("--velocity needs --spacing.")
+        true = models.read_model(args.velocity, args.shape, args.axes, args.units)
     elif args.start or args.shape or args.spacing:
         raise ValueError("--start, --shape and --spacing go with --velocity.")
     else:
-        true, spacing = layered_model(), 20.0
-    stride = args.stride * (2 if args.quick else 1)
-    start = read_model(args.start, args.shape)[::stride, ::stride] if args.start else None
-    true, shots = true[::stride, ::stride], args.shots or (2 if args.quick else 8)
-    return make_survey(true, start, spacing * stride, shots, args.frequency, args.seconds, args.dt)
+        true = models.layered_model()
+    stride, start = args.stride * (2 if args.quick else 1), None
+    if args.start:
+        start = models.read_model(args.start, true.shape, args.axes, args.units)[::stride, ::stride]
+    return make_survey(
+        true[::stride, ::stride],
+        start,
+        spacing=(args.spacing or 20.0) * stride,
+        shots=args.shots or (2 if args.quick else 8),
+        frequency=args.frequency,
+        seconds=args.seconds,
+        dt=args.dt,
+        bounds=args.bounds,
+        free_surface=args.free_surface,
+        order=args.order,
+    )
+
+
+def check_outputs(args):
+    """Fail now, rather than after the inversion."""
+    for flag, path in {"--output": args.output, "--save": args.save}.items():
+        if path and not path.parent.is_dir():
+            raise ValueError(f"{flag}: there is no folder {path.parent}.")
+        if path and path.is_dir():
+            raise ValueError(f"{flag}: {path} is a folder. Name a file.")
+    if args.output.suffix.lower() not in (".png", ".jpg", ".pdf", ".svg"):
+        raise ValueError("--output must end in .png, .jpg, .pdf or .svg.")
+    taken = [path.resolve() for path in (args.velocity, args.start, args.output) if path]
+    if args.save and args.save.resolve() in taken:
+        raise ValueError(f"--save would overwrite {args.save}. Choose another name.")
+
+
+def store_from(args):
+    if not args.resume:
+        if args.resume_every:
+            raise ValueError("--resume-every goes with --resume.")
+        return diskvjp.use_store(args.store)
+    if not args.store:
+        raise ValueError("--resume needs a --store that outlasts this run.")
+    every = {"resume_every": args.resume_every} if args.resume_every else {}
+    return diskvjp.open_store(args.store, resume=args.resume, **every)
 
 
 def main():
@@ -298,12 +213,9 @@ def main():
     args = parser.parse_args()
     args.iterations = args.iterations or (4 if args.quick else 40)
     try:
-        if not args.output.parent.is_dir():
-            raise ValueError(f"--output: there is no folder {args.output.parent}.")
-        if args.output.suffix not in (".png", ".jpg", ".pdf", ".svg"):
-            raise ValueError("--output must end in .png, .jpg, .pdf or .svg.")
+        check_outputs(args)
         survey = survey_from(args)
-        with diskvjp.use_store(args.store) as store:
+        with store_from(args) as store:
             run(survey, store, args)
     except (ValueError, OSError, diskvjp.StoreError) as error:
         parser.exit(2, f"{parser.prog}: error: {error}\n")

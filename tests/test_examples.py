@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from matplotlib.image import imread
+from seismic.models import read_model
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -73,6 +74,7 @@ def write_velocities(folder):
     true.tofile(folder / "start.bin")
     true[20:44, 14:24] = 2200
     true.tofile(folder / "true.bin")
+    np.save(folder / "true.npy", true)
 
 
 def test_fwi_recovers_its_own_model(run, tmp_path):
@@ -81,13 +83,14 @@ def test_fwi_recovers_its_own_model(run, tmp_path):
     assert report.ratio("velocity error") < 0.95
     assert report["relative error"][0] < 1e-4
     assert report.memory_ratio() < 0.2
+    assert report["nested jax.checkpoint, one shot"] < report["lax.scan, one shot"]
     assert_is_picture(tmp_path / "fwi.png")
 
 
 def test_fwi_reads_velocity_files_and_writes_to_zarr(run, tmp_path):
     write_velocities(tmp_path)
     files = "--velocity true.bin --start start.bin --shape 64 40 --spacing 10 --output block.png"
-    options = "--strategy residuals --compression zstd"
+    options = "--strategy residuals --compression zstd --bands 6 --batch 2 --save found.sgy"
     report = run("fwi.py", *files.split(), *options.split(), store="records.zarr")
     assert re.search(r"zarr://.*records\.zarr", report.text)
     assert "32 x 20 cells" in report.text
@@ -95,10 +98,13 @@ def test_fwi_reads_velocity_files_and_writes_to_zarr(run, tmp_path):
     assert report.ratio("velocity error") < 0.95
     assert report.ratio("misfit") < 0.5
     assert_is_picture(tmp_path / "block.png")
+    true = np.fromfile(tmp_path / "true.bin", "<f4").reshape(64, 40)[::2, ::2]
+    error = np.sqrt(np.mean((read_model(tmp_path / "found.sgy") - true) ** 2))
+    assert error == pytest.approx(report["velocity error"][1], abs=0.1)
 
 
 def test_fwi_on_s3(run, s3):
-    report = run("fwi.py", store=s3.uri, env=s3.env)
+    report = run("fwi.py", "--free-surface", store=s3.uri, env=s3.env)
     assert report.ratio("misfit") < 0.3
     assert s3.uri in report.text
     assert s3.keys() == []
@@ -111,8 +117,18 @@ def test_fwi_on_s3(run, s3):
         ("--velocity true.bin --shape 64 41 --spacing 10", "10,240 bytes.*10,496. Check --shape"),
         ("--velocity zeros.bin --shape 8 8 --spacing 10", "zeros.bin does not hold"),
         ("--velocity true.bin", "needs --shape and --spacing"),
+        ("--velocity true.npy", "needs --spacing"),
+        ("--velocity true.npy --spacing 10 --start zeros.bin", "256 bytes.*10,240"),
+        ("--velocity true.npy --spacing 0.01 --frequency 10", "Is --spacing in metres"),
+        ("--velocity true.npy --spacing 10 --save ./true.npy", "would overwrite true.npy"),
         ("--start start.bin", "go with --velocity"),
         ("--dt 0.1", "unstable.*--dt below"),
+        ("--bounds 1500 9000 --dt 0.005", "unstable at 9000 m/s"),
+        ("--bounds 1.5 4.5", "must contain the starting model"),
+        ("--bands 500", "below the Nyquist"),
+        ("--stride 50", "Check --stride"),
+        ("--resume-every 1min", "goes with --resume"),
+        ("--save absent/found.npy", "no folder absent"),
         ("--shots 0", "not a positive number"),
         ("--output absent/fwi.png", "no folder absent"),
         ("--output fwi.picture", "--output must end in"),

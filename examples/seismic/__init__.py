@@ -1,0 +1,8 @@
+"""The parts of `fwi.py`. Models are indexed (x, depth), and units are metres and seconds.
+
+wave       the propagator, whose time loop is the only place where diskvjp comes in
+survey     sources, receivers, the wavelet and the time step
+inversion  the misfit, frequency continuation, preconditioning and L-BFGS-B
+models     the built-in velocity model, and files
+plots      the picture
+"""
