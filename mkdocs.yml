@@ -29,11 +29,13 @@ nav:
   - Running it:
       - stores.md
       - failures.md
+      - resume.md
       - clusters.md
       - command.md
   - Reference:
       - api.md
       - benchmarks.md
       - backends.md
+      - format.md
       - architecture.md
       - fuzzing.md

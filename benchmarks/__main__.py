@@ -8,6 +8,7 @@ from pathlib import Path
 
 from . import suites
 from .compression import compression
+from .resume import killed, resume
 from .sampling import sampling
 from .speed import TARGETS, TITLE, speed
 from .streams import stream_beyond_ram, streams
@@ -15,6 +16,7 @@ from .streams import stream_beyond_ram, streams
 USUAL = (speed, suites.wave, suites.flow, suites.implicit, suites.tiny, suites.wave3d)
 USUAL += (suites.throttled, suites.backends, suites.while_loop, suites.flat, compression)
 USUAL += (streams, sampling)
+USUAL += (resume, killed)
 ON_REQUEST = (suites.beyond_ram, stream_beyond_ram, suites.accelerator)
 
 

@@ -23,6 +23,7 @@ Place = collections.namedtuple("Place", "uri storage_options contents")
 def pytest_addoption(parser):
     add = parser.getgroup("diskvjp").addoption
     add("--both-strategies", action="store_true", help="run `either_strategy` cases with each")
+    add("--slow", action="store_true", help="also run the tests that are marked `slow`")
     add("--percent", type=int, default=100, help="run this share of the tests, always the same")
 
 
@@ -32,6 +33,8 @@ def pytest_collection_modifyitems(config, items):
     dropped = {item for item in items if zlib.crc32(item.nodeid.encode()) % 100 >= percent}
     if not config.getoption("both_strategies"):
         dropped.update(with_the_other_strategy(items))
+    if not config.getoption("slow"):
+        dropped.update(item for item in items if item.get_closest_marker("slow"))
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]
 

@@ -178,9 +178,10 @@ def inner_jaxprs(eqn: JaxprEqn) -> Iterator[Jaxpr]:
     seen: set[int] = set()
 
     def search(value: Any, depth: int) -> Iterator[Jaxpr]:
-        if isinstance(value, Jaxpr | ClosedJaxpr | jax.stages.Traced):
-            # In JAX 0.10, an open jaxpr cannot be closed without its constants.
-            yield _closed(value).jaxpr if hasattr(value, "jaxpr") else value
+        if isinstance(value, ClosedJaxpr | jax.stages.Traced):
+            yield _closed(value).jaxpr
+        elif isinstance(value, Jaxpr):  # In JAX 0.10, it cannot be closed without its constants.
+            yield value
         elif isinstance(value, dict | tuple | list):
             for item in value.values() if isinstance(value, dict) else value:
                 if not isinstance(item, int):
