@@ -1,9 +1,10 @@
 """Chooses a strategy, a segment length and the checkpoints within. Sizes in, plain data out.
 
 The planner lists every plan on a coarse grid, drops those that exceed the budget, and predicts the
-time of the rest. Among those that are about as fast as the fastest, it takes the one that writes
-least. If little is written either way, it takes the one that recomputes the shortest stretch, since
-rounding grows along it. It measures nothing, so the same inputs give the same plan.
+time of the rest. Of those that are about as fast as the fastest, the one that writes least sets the
+strategy. The segment is then the shortest that is about as fast in an endless loop, so that memory
+does not depend on the number of steps, and rounding has little time to grow in a recomputed
+stretch. It measures nothing, so the same inputs give the same plan.
 """
 
 import dataclasses
@@ -26,6 +27,10 @@ _MOST_CHECKPOINTS = 1024
 _CPU_CACHE_BYTES = 32 * 2**20
 _CACHE_BYTES_PER_SECOND = 3e9
 _ABOUT_AS_FAST = 1.02
+_STEADILY_AS_FAST = 1.03
+_ABOUT_AS_LONG = 1.12
+_ENDLESS = 2**40
+_LONGEST_SEGMENT = 2**20
 _NO_TIME_SECONDS = 0.002
 _FEW_BYTES = 64 * 2**20
 _WINDOW_BYTES = 16 * 2**20
@@ -219,13 +224,23 @@ def choose_plan(
         (option for option in seconds if seconds[option] <= enough),
         key=lambda option: (
             option.checkpoints > 0,
-            is_free and _is_ragged(problem, option),
+            is_free and option.checkpoints > 0 and _is_ragged(problem, option),
             max(written[option], is_free * _FEW_BYTES),
             option.strategy == "carries",
             option.segment_length if option.strategy == "carries" else 0,
             seconds[option],
         ),
     )
+    if is_free and not best.checkpoints:
+        length = min(_steady_length(problem, best, budget), _steps(problem))
+        alike = [
+            each for each in seconds if each.strategy == best.strategy and not each.checkpoints
+        ]
+        distance = lambda option: abs(math.log(option.segment_length / length))
+        is_far = lambda option: distance(option) > math.log(_ABOUT_AS_LONG)
+        best = min(
+            alike, key=lambda each: (is_far(each) or _is_ragged(problem, each), distance(each))
+        )
     return _describe(problem, best)
 
 
@@ -260,8 +275,7 @@ def _options(problem: Problem, strategy: str, segment_length: int | None) -> Ite
     else:
         divisors = (length for length in range(1, min(steps, 256) + 1) if steps % length == 0)
         lengths = sorted({*_part_lengths(steps), *divisors})
-        most = most_window_bytes(problem.frame_bytes, problem.buffer_bytes)
-        lengths = [length for length in lengths if length * problem.frame_bytes <= most]
+        lengths = [length for length in lengths if _has_room_for_frames(problem, length)]
     for length in lengths:
         if strategy != "carries":
             yield _Option("residuals", length, length)
@@ -269,6 +283,26 @@ def _options(problem: Problem, strategy: str, segment_length: int | None) -> Ite
             for tape_length in _part_lengths(length):
                 checkpoints = fewest_slots(_divide(length, tape_length), _MOST_REPEATS)
                 yield _Option("carries", length, tape_length, checkpoints)
+
+
+def _steady_length(problem: Problem, like: _Option, budget_bytes: int) -> int:
+    """Return the shortest segment that is about as fast as any, once a loop's ends do not count."""
+    is_cached = problem.length and _written_bytes(problem, like) <= problem.cache_bytes
+    endless = dataclasses.replace(problem, length=_ENDLESS, cache_bytes=2**200 * bool(is_cached))
+    options = (_Option(like.strategy, length, length) for length in _grid(_LONGEST_SEGMENT))
+    seconds = {
+        option.segment_length: _seconds(endless, option)
+        for option in (like, *options)
+        if _device_bytes(problem, option) + problem.margin_bytes <= budget_bytes
+        and _has_room_for_frames(problem, option.segment_length)
+    }
+    enough = _STEADILY_AS_FAST * min(seconds.values())
+    return min(length for length in seconds if seconds[length] <= enough)
+
+
+def _has_room_for_frames(problem: Problem, segment_length: int) -> bool:
+    most_bytes = most_window_bytes(problem.frame_bytes, problem.buffer_bytes)
+    return segment_length * problem.frame_bytes <= most_bytes
 
 
 def _is_ragged(problem: Problem, option: _Option) -> bool:

@@ -88,7 +88,11 @@ def _simulate(loop: dict, steps: int, rate: Array, start: Array, xs: Array | Non
         return scan(interval, u, xs, steps)
 
     flat = lambda u: scan(step, u, xs, steps)
-    run = {"flat": flat, "intervals": intervals, "snapshots": snapshots}[loop["nesting"]]
+    indexed = lambda u: scan(
+        lambda u, at: step(u, None if xs is None else xs[at]), u, jnp.arange(steps), steps
+    )
+    ways = {"flat": flat, "intervals": intervals, "snapshots": snapshots, "indexed": indexed}
+    run = ways[loop["nesting"]]
     run = _WRAPPERS[loop["behind"]](run)
     if loop["lanes"] is None:
         return *run(start), 0
@@ -171,7 +175,7 @@ def _loops(draw: st.DrawFn, steps: int, chain: st.SearchStrategy, is_first: bool
     return {
         "xs": (draw(st.sampled_from(list(_SOURCES))), draw(chain)) if xs == "made" else xs,
         "reverse": draw(one_in(4)),
-        "nesting": draw(weighted({"flat": 7, "intervals": 2, "snapshots": 1})),
+        "nesting": draw(weighted({"flat": 7, "intervals": 2, "snapshots": 1, "indexed": 2})),
         "lanes": lanes and (lanes, draw(st.sampled_from([2, 2, min(steps, 8)]))),
         "behind": draw(weighted({None: 4, "jit": 1, "checkpoint": 1})),
     }

@@ -41,6 +41,14 @@ def test_a_large_leapfrog_gets_a_tape_that_holds_a_pair():
     assert choose(problem) == 1 < choose(dataclasses.replace(problem, in_pairs=True))
 
 
+@pytest.mark.parametrize("operations", [1e5, 3e6, 3e9])
+def test_memory_does_not_follow_the_number_of_steps(operations):
+    sizes = {"residual_bytes": 2**16, "stored_residual_bytes": 2**16, "working_bytes": 0}
+    sizes |= {"carry_bytes": 2**15, "stored_carry_bytes": 2**15, "operations": operations}
+    found = [choose(None, length=n, cache_bytes=2**31, **sizes) for n in (2000, 8000, 32_003)]
+    assert max(p.device_bytes for p in found) < 1.3 * min(p.device_bytes for p in found)
+
+
 def test_a_plan_keeps_to_max_bytes_if_it_can():
     assert choose(max_bytes=20 * MIB).bytes_written <= 20 * MIB
 

@@ -113,7 +113,10 @@ class Framer:
 
     def matters(self, var: Var, axis: int = 0, rows_per_step: int = 1) -> bool:
         """What comes from a stream is treated alike however small a test makes it."""
-        return var in self._streamed or is_large(var, axis, rows_per_step)
+        return self.is_streamed(var) or is_large(var, axis, rows_per_step)
+
+    def is_streamed(self, var: Var) -> bool:
+        return var in self._streamed
 
     def _find(self, var: Var, span: Span | None) -> Frames:
         if var in self._stacks or var in self._timed:

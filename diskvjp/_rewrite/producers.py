@@ -1,12 +1,19 @@
 """Makes a scan's `xs` inside it, a frame at a time, if they are computed so before it."""
 
-from jax.extend.core import JaxprEqn
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from .._tracing import compat
-from .._tracing.interpreter import Values, staged_of
+from .._tracing.interpreter import Values, inlined, interpret, staged_of
+from .._tracing.jaxprs import variables
 from .._tracing.staged import Staged
 from .._tracing.trees import Tree
-from .frames import Framer, evaluate
+from .axes import shape_of
+from .frames import Framer, evaluate, rows_of
 from .weaving import Reader, all_steps, around, counted_scan
 
 
@@ -33,3 +40,46 @@ def sink_producers(function: Staged, eqn: JaxprEqn) -> Staged | None:
         values.update(zip(eqn.outvars, (*carry, *ys), strict=True))
 
     return around(function, [eqn], (), run)
+
+
+def sink_tables(function: Staged, eqn: JaxprEqn) -> Staged | None:
+    """Do the same for a *table*: a constant of the scan, from which each step picks a row."""
+    loop, framer = compat.as_loop(eqn), Framer(function.jaxpr)
+    assert loop is not None
+    # With far fewer rows than steps, each row would be made many times.
+    has_rows = lambda var: 2 * shape_of(var)[0] >= loop.length or framer.is_streamed(var)
+    consts = enumerate(eqn.invars[: loop.consts])
+    found = {
+        at: frames
+        for at, var in consts
+        if isinstance(var, Var) and shape_of(var) and has_rows(var)
+        if (frames := framer.frames(var, all_steps(shape_of(var)[0]))).make
+    }
+    body = inlined(staged_of(loop.body)) if found else staged_of(loop.body)
+    tables = {body.jaxpr.invars[at]: frames for at, frames in found.items()}
+    tables = {var: frames for var, frames in tables.items() if _is_only_picked(var, body.jaxpr)}
+    if not tables:
+        return None
+
+    def run(values: Values) -> None:
+        def rule(user: JaxprEqn, args: list[Any]) -> Sequence[Any]:
+            first = user.invars[0] if user.invars else None
+            if not isinstance(first, Var) or first not in tables:
+                return compat.bind(user, args)
+            row = jnp.clip(args[1], 0, shape_of(first)[0] - 1).astype(np.int32)
+            read = lambda leaf: rows_of(values.read(leaf.var), leaf.span, row)
+            (frame,) = evaluate([tables[first]], row, read)
+            return compat.bind(user, [frame, jnp.zeros_like(args[1]), *args[2:]])
+
+        values.run(
+            [eqn],
+            lambda eqn, args: compat.rebuild(eqn, args, lambda _, *x: interpret(body, x, rule)),
+        )
+
+    return around(function, [eqn], (), run)
+
+
+def _is_only_picked(table: Var, jaxpr: Jaxpr) -> bool:
+    users = [eqn for eqn in jaxpr.eqns if table in variables(eqn.invars)]
+    is_pick = lambda eqn: eqn.primitive.name == "dynamic_slice" and shape_of(eqn.outvars[0])[0] == 1
+    return bool(users) and all(map(is_pick, users)) and table not in variables(jaxpr.outvars)

@@ -21,7 +21,7 @@ from .equinox import holds_equinox_while, is_equinox_while, opened
 from .frames import is_large
 from .fusing import fuse
 from .lanes import with_one_condition
-from .producers import sink_producers
+from .producers import sink_producers, sink_tables
 from .second_run import run_again
 from .streams import first_whole_use, localized, refusal_of, stacks_a_stream, through_a_scan
 from .trajectory import LONGEST_SHIFT, Trajectory
@@ -120,9 +120,9 @@ class Restructuring:
         loop = compat.as_loop(eqn)
         if loop is None or not isinstance(loop.length, int) or loop.length < _FEWEST_STEPS:
             return False
-        stacks = [
-            var for var in _stacks(eqn) if is_large(var) or (self.with_streams and not self.in_loop)
-        ]
+        if self.with_streams and not self.in_loop:
+            return not obstacle_to(eqn)
+        stacks = [var for var in _stacks(eqn) if is_large(var)]
         is_heavy = size_bytes([var.aval for var in stacks]) >= _INNER_SHARE * self.budget_bytes
         matters = not self.in_loop or loop.length >= _FEWEST_INNER_STEPS or is_heavy
         return bool(stacks) and matters and not obstacle_to(eqn)
@@ -193,7 +193,7 @@ class Restructuring:
                 and (fused := fuse(function, trajectory, other))
             ):
                 return fused
-        if changed := sink_producers(function, eqn):
+        if changed := sink_producers(function, eqn) or sink_tables(function, eqn):
             return changed
         sunk = sink_consumers(function, trajectory)
         left = _kept_bytes(sunk or function)
@@ -227,7 +227,11 @@ def _scans(function: Staged) -> list[JaxprEqn]:
 def _stacks(eqn: JaxprEqn) -> list[Any]:
     loop = compat.as_loop(eqn)
     assert loop is not None
-    return [*loop.group(eqn.invars)[2], *eqn.outvars[loop.carry :]]
+    consts, _, xs = loop.group(eqn.invars)
+    tables = [
+        var for var in consts if 0 <= (shape_of(var) or [-1])[0] - loop.length <= LONGEST_SHIFT
+    ]
+    return [*tables, *xs, *eqn.outvars[loop.carry :]]
 
 
 def _kept_bytes(function: Staged) -> int:

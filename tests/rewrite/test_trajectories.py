@@ -65,6 +65,10 @@ FLAT = {
     "noise": lambda p, d: rollout(
         p, noise() * p[0] + jax.random.uniform(jax.random.key(1), d.shape)
     )[-1].sum(),
+    "a table, indexed": lambda p, d: lax.fori_loop(
+        0, STEPS, functools.partial(lambda table, i, u: jnp.sin(u + table[i]), jnp.exp(d * p)), p
+    ).sum(),
+    "repeated": lambda p, d: rollout(p, jnp.repeat(d[:10] * p, 4, 0))[-1].sum(),
     "two layers": lambda p, d: (rollout(p / 2, jnp.tanh(rollout(p) @ MATRIX)) * d).sum(),
     "twins": lambda p, d: ((rollout(p) - rollout(d[0] / 9 + 1)) ** 2).sum(),
     "variance, by a second run": lambda p, d: rollout(p).var(),

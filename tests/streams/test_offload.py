@@ -42,8 +42,10 @@ def in_intervals(p, forcing, observed):
 
 
 def by_index(p, forcing, observed):
+    scaled = p[0] * forcing
+
     def step(i, state):
-        u = advance(p, state[0], forcing[i // 2])
+        u = advance(p, state[0], scaled[i // 2])
         return u, state[1] + jnp.sum((u[0] - observed[i, 0]) ** 2)
 
     return lax.fori_loop(0, len(forcing), step, (forcing[0], 0.0))[1]
