@@ -1,7 +1,7 @@
 """Runs a job again and again in one process, and stops it at any storage call.
 
-A run opens the store afresh, so only files pass from one to the next. Since the store is named by
-its URI, the runs share their compiled functions, which makes hundreds of them affordable.
+A run opens the store afresh, so only files pass from one to the next. Since the environment names
+the store, all runs share their compiled functions, which makes hundreds of them affordable.
 """
 
 import contextlib
@@ -12,12 +12,22 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import jax
-from checks import files_under, settled
+from checks import files_under, loss_through, settled
 
 import diskvjp
 from diskvjp._backends.local import LocalFolder
 
 STORAGE_CALLS = ("write", "replace", "read", "remove", "entries", "make_folder")
+
+
+def disk_scan(**options):
+    return functools.partial(diskvjp.scan_with_disk_residuals, **{"segment_length": 3} | options)
+
+
+loss = loss_through(disk_scan())
+gradient, expected = (jax.jit(jax.grad(each)) for each in (loss, loss_through(jax.lax.scan)))
+forward = jax.jit(lambda p: jax.vjp(loss, p))
+backward = jax.jit(lambda pullback, weight=1.0: pullback(weight)[0])
 
 
 class Run(NamedTuple):
@@ -41,12 +51,8 @@ class Job:
     def __init__(self, path):
         self.path, self.uri = path, str(path)
 
-    def scan(self, **options):
-        options = {"store": self.uri, "segment_length": 3} | options
-        return functools.partial(diskvjp.scan_with_disk_residuals, **options)
-
     def run(self, function, *args):
-        with diskvjp.use_store(self.uri) as self._store, self._store:
+        with diskvjp.use_store(None) as self._store, self._store:
             return Run(jax.block_until_ready(function(*args)), settled(self._store))
 
     def files(self):

@@ -12,7 +12,6 @@ from pathlib import Path
 
 import jax
 import numpy as np
-import sharded
 from checks import PARAMS, assert_same_bits, loss_through, settled
 from jax import P
 from jax.sharding import AxisType
@@ -65,6 +64,8 @@ def one_device(pattern="", count=1):
 
 
 def two_processes(port, index, pattern=""):
+    import sharded
+
     address = f"127.0.0.1:{port}"
     settings = {"coordinator_bind_address": address, "cluster_detection_method": "deactivate"}
     jax.distributed.initialize(address, 2, int(index), **settings)
@@ -83,6 +84,8 @@ def two_processes(port, index, pattern=""):
 
 
 def four_devices(folder):
+    import sharded
+
     warnings.simplefilter("error", diskvjp.StoreWarning)
     job = Job(Path(folder))
     for kind, is_manual, strategy, name in [

@@ -13,7 +13,7 @@ from jax import lax
 import diskvjp
 from diskvjp._loops import stored_plan
 
-from .jobs import only_results
+from .jobs import backward, disk_scan, expected, forward, only_results
 
 
 def assert_resumes(job, function, *args, count=None, most_repeated=2):
@@ -35,22 +35,24 @@ def assert_resumes(job, function, *args, count=None, most_repeated=2):
     return whole.results
 
 
-def descent(gradient):
+def descent(both):
     def two_steps(p):
-        first = gradient(p)
-        return first, gradient(p - first[1] / 10)
+        first = both(p)
+        return first, both(p - first[1] / 10)
 
     return two_steps
 
 
+@pytest.mark.either_strategy
 def test_a_stop_at_every_storage_call(job, strategy):
     make = lambda scan: descent(jax.jit(jax.value_and_grad(loss_through(scan))))
-    results = assert_resumes(job, make(job.scan(strategy=strategy)), PARAMS, most_repeated=1)
+    results = assert_resumes(job, make(disk_scan(strategy=strategy)), PARAMS, most_repeated=1)
     assert_close(results, make(lax.scan)(PARAMS))
 
 
+@pytest.mark.slow
 def test_a_job_that_is_stopped_again_and_again(job):
-    function = descent(jax.jit(jax.value_and_grad(loss_through(job.scan(), 20))))
+    function = descent(jax.jit(jax.value_and_grad(loss_through(disk_scan(), 20))))
     whole, chance = job.run(function, PARAMS), random.Random(0)
     job.restore({})
     segments = kills = 0
@@ -64,13 +66,10 @@ def test_a_job_that_is_stopped_again_and_again(job):
 
 
 def test_scipy_catches_up_by_itself(job):
-    gradient, calls = jax.jit(jax.value_and_grad(loss_through(job.scan()))), []
+    both = jax.jit(jax.value_and_grad(loss_through(disk_scan())))
 
     def minimize(iterations):
-        def function(p):
-            calls.append(p)
-            return jax.tree.map(np.float64, gradient(p.astype(np.float32)))
-
+        function = lambda p: jax.tree.map(np.float64, both(p.astype(np.float32)))
         settings = {"jac": True, "method": "L-BFGS-B", "options": {"maxiter": iterations}}
         return scipy.optimize.minimize(function, PARAMS, **settings).x
 
@@ -118,12 +117,16 @@ PROGRAMS = {
     "forward over reverse": lambda scan: jax.jacfwd(jax.grad(loss_through(scan))),
     "reverse over reverse": lambda scan: jax.jacrev(jax.grad(loss_through(scan))),
 }
+USUAL = "all kinds of leaves", "forward over reverse"
 
 
 @pytest.mark.either_strategy
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.slow] * (name not in USUAL)) for name in PROGRAMS],
+)
 def test_transformations(job, strategy, name):
-    function = jax.jit(PROGRAMS[name](job.scan(strategy=strategy)))
+    function = jax.jit(PROGRAMS[name](disk_scan(strategy=strategy)))
     results = assert_resumes(job, function, PARAMS, count=12)
     assert_close(
         results, jax.jit(PROGRAMS[name](lax.scan))(PARAMS), 1e-2 if "kinds" in name else 2e-4
@@ -132,17 +135,18 @@ def test_transformations(job, strategy, name):
 
 @pytest.mark.either_strategy
 def test_only_the_outermost_loop_keeps_results(job, strategy):
-    function = jax.jit(jax.grad(lambda p: nested(job.scan(strategy=strategy), p)))
-    expected = jax.grad(lambda p: nested(lax.scan, p))(PARAMS)
+    function = jax.jit(jax.grad(lambda p: nested(disk_scan(strategy=strategy), p)))
+    plain = jax.jit(jax.grad(lambda p: nested(lax.scan, p)))(PARAMS)
     whole = job.stop_at("backward-*.point-1", function, PARAMS)
     again = job.run(function, PARAMS)
-    assert_close([whole.results, again.results], [expected] * 2)
+    assert_close([whole.results, again.results], [plain] * 2)
     assert again.segments < whole.segments
     assert sum(name.match("*.result-*.json") for name in job.files()) == 2
 
 
+@pytest.mark.either_strategy
 def test_lanes_of_a_while_loop(job, strategy):
-    options = {"store": job.uri, "strategy": strategy, "segment_length": 2}
+    options = {"strategy": strategy, "segment_length": 2}
     step = lambda p: lambda state: (state[0] + 1, jnp.sin(state[1] * p))
 
     def loss(loop, p, steps):
@@ -157,7 +161,7 @@ def test_lanes_of_a_while_loop(job, strategy):
     assert_close(results, lanes(jax.jacfwd(lambda *a: loss(lax.while_loop, *a)))(PARAMS, steps))
 
 
-@pytest.mark.parametrize("compression", ["zstd", "int8"])
+@pytest.mark.parametrize("compression", ["zstd", pytest.param("int8", marks=pytest.mark.slow)])
 def test_offload_with_compression_in_64_bits(job, compression):
     def loss(p):
         start = jnp.sin(jnp.arange(2048.0)) * p[0]
@@ -166,29 +170,27 @@ def test_offload_with_compression_in_64_bits(job, compression):
     options = {"strategy": "residuals", "segment_length": 3, "compression": compression}
     with jax.enable_x64():
         p = PARAMS.astype(np.float64)
-        function = jax.jit(jax.grad(diskvjp.offload(loss, store=job.uri, **options)))
+        function = jax.jit(jax.grad(diskvjp.offload(loss, **options)))
         results = assert_resumes(job, function, p, count=12)
         assert_close(results, jax.grad(loss)(p), 1e-12 if compression == "zstd" else 0.03)
 
 
+@pytest.mark.slow
 def test_checkpoints_within_segments(job, monkeypatch):
     monkeypatch.setattr(stored_plan, "choose_plan", with_checkpoints(2, 1))
-    function = jax.jit(jax.grad(loss_through(job.scan(strategy="carries"))))
+    function = jax.jit(jax.grad(loss_through(disk_scan(strategy="carries"))))
     results = assert_resumes(job, function, PARAMS, count=12)
-    assert_close(results, jax.grad(loss_through(lax.scan))(PARAMS))
+    assert_close(results, expected(PARAMS))
 
 
 def test_a_pullback_that_is_called_many_times(job):
-    forward = jax.jit(lambda p: jax.vjp(loss_through(job.scan()), p)[1])
-    backward = jax.jit(lambda pullback, weight: pullback(weight)[0])
-
     def function(p):
-        pullback = forward(p)
+        _, pullback = forward(p)
         return [jax.block_until_ready(backward(pullback, weight)) for weight in (1.0, 2.0, 3.0)]
 
     # A kill loses the one replay that the later calls share.
     results = assert_resumes(job, function, PARAMS, count=20, most_repeated=7)
-    assert_close(results, [w * jax.grad(loss_through(lax.scan))(PARAMS) for w in (1, 2, 3)])
+    assert_close(results, [w * expected(PARAMS) for w in (1, 2, 3)])
     job.restore({})
     assert job.run(function, PARAMS).stats.replays == 1
 
@@ -201,7 +203,7 @@ def test_a_linear_map_reads_the_records_and_leaves_them(job):
 
         return jax.jit(function)
 
-    ours = normal_product(job.scan(strategy="residuals"))
+    ours = normal_product(disk_scan(strategy="residuals"))
     first, second = job.run(ours, PARAMS), job.run(ours, PARAMS)
     assert_close([first.results, second.results], [normal_product(lax.scan)(PARAMS)] * 2)
     assert (first.stats.records_written, first.stats.records_read) == (3, 6)

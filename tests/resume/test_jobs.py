@@ -6,17 +6,20 @@ import re
 import shutil
 from pathlib import Path
 
+import fsspec
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from checks import PARAMS, assert_close, files_under, loss_through, plain_gradient, settled
+from checks import PARAMS, assert_close, files_under, settled
 from jax import lax
 
 import diskvjp
 from diskvjp._cli import main
 from diskvjp._sizes import parse_duration
 from diskvjp._store import FINISHED, Journal, Layout, Leaf, Outline, Prefetch
+
+from .jobs import backward, disk_scan, expected, forward, gradient
 
 SAMPLE = Path(__file__).with_name("format_1")
 
@@ -30,12 +33,7 @@ def command(capsys):
     return run
 
 
-@pytest.fixture
-def gradient(job):
-    return jax.jit(jax.grad(loss_through(job.scan())))
-
-
-def test_a_name_is_text(job, gradient, command, monkeypatch):
+def test_a_name_is_text(job, command, monkeypatch):
     names = ["../up", "/", "*", "Job", "job", "a\nb", "é" * 500]
     for name in names:
         monkeypatch.setenv("DISKVJP_RESUME", name)
@@ -82,7 +80,7 @@ def test_a_store_that_keeps_nothing_says_so():
         diskvjp.open_store("memory://", resume="job").close()
 
 
-def test_ls_shows_progress_and_only_a_name_removes_a_job(job, gradient, command):
+def test_ls_shows_progress_and_only_a_name_removes_a_job(job, command):
     job.stop_at("backward-*.point-5", gradient, PARAMS)
     files = job.files()
     row = r"\njob +\d+ +[\d.]+ K?i?B +\d+s +0 gradients finished; "
@@ -101,31 +99,27 @@ def test_ls_shows_progress_and_only_a_name_removes_a_job(job, gradient, command)
     assert files_under(job.path) == [foreign]
 
 
-def test_clear_removes_the_job_and_the_store_goes_on(job, gradient):
-    with diskvjp.use_store(job.uri) as store, store:
+def test_clear_removes_the_job_and_the_store_goes_on(job):
+    with diskvjp.use_store(None) as store, store:
         jax.block_until_ready(gradient(PARAMS))
         store.clear()
         assert (job.files(), store.stats().bytes_stored) == ({}, 0)
-        assert_close(gradient(PARAMS), plain_gradient())
+        assert_close(gradient(PARAMS), expected(PARAMS))
         assert settled(store).records_read == 6
     assert job.run(gradient, PARAMS).segments == 0
     assert len(list(job.path.glob("*/plan-*"))) == 1
 
 
-def test_every_lasting_store(place):
-    if place.uri == "memory://":
-        return
-    settings = {"storage_options": place.storage_options, "resume": "job", "resume_every": "0s"}
-    loss = lambda store: loss_through(
-        lambda *args: diskvjp.scan_with_disk_residuals(*args, store=store, segment_length=3)
-    )
-    with diskvjp.open_store(place.uri, **settings) as store:
-        jax.block_until_ready(jax.vjp(loss(store), PARAMS))
-    with diskvjp.open_store(place.uri, **settings) as store:
-        assert_close(jax.grad(loss(store))(PARAMS), plain_gradient())
-        assert (settled(store).records_written, store.stats().records_read) == (0, 3)
-        store.clear()
-    assert [each for each in place.contents() if "resume" in Path(each).name] == []
+@pytest.mark.parametrize("place", ["zarr", "s3", "zarr+s3"], indirect=True)
+def test_zarr_and_s3(job, place, monkeypatch):
+    monkeypatch.setitem(fsspec.config.conf, "s3", place.storage_options or {})
+    monkeypatch.setenv("DISKVJP_STORE", place.uri)
+    job.run(forward, PARAMS)
+    run = job.run(lambda: backward(forward(PARAMS)[1]))
+    assert_close(run.results, expected(PARAMS))
+    assert (run.stats.records_written, run.stats.records_read) == (0, 3)
+    assert main(["clean", "--resume", "job"]) == 0
+    assert list(place.contents()) == []
 
 
 def wide_loss(scan):
@@ -136,38 +130,36 @@ def wide_loss(scan):
 def test_results_fill_the_room_that_records_do_not_need(job, monkeypatch):
     state_bytes = 4096 * 4
     monkeypatch.setenv("DISKVJP_MAX_BYTES", str(most := 12 * state_bytes))
-    gradient = jax.jit(jax.grad(wide_loss(job.scan(strategy="carries"))))
+    wide = jax.jit(jax.grad(wide_loss(disk_scan(strategy="carries"))))
     points = [PARAMS + index / 9 for index in range(8)]
     with pytest.warns(diskvjp.StoreWarning, match="could not be saved.*max_bytes") as seen:
-        whole, stops = job.run_with_stops(lambda: list(map(gradient, points)))
+        whole, stops = job.run_with_stops(lambda: list(map(wide, points)))
     assert (len(seen), whole.stats.replays) == (1, 0)
-    assert_close(whole.results, list(map(jax.grad(wide_loss(lax.scan)), points)))
+    assert_close(whole.results, list(map(jax.jit(jax.grad(wide_loss(lax.scan))), points)))
     assert max(sum(map(len, stop.files.values())) for stop in stops) <= most
-    assert job.run(lambda: list(map(gradient, points[:2]))).segments == 0
+    assert job.run(lambda: list(map(wide, points[:2]))).segments == 0
 
 
 def test_records_that_wait_are_never_evicted(job, monkeypatch):
     monkeypatch.setenv("DISKVJP_MAX_BYTES", str(8 * 4096 * 4))
     monkeypatch.setenv("DISKVJP_RESUME_EVERY", "1h")
-    forward = jax.jit(lambda p: jax.vjp(wide_loss(job.scan(strategy="carries")), p))
-    job.run(forward, PARAMS)
+    wide_forward = jax.jit(lambda p: jax.vjp(wide_loss(disk_scan(strategy="carries")), p))
+    job.run(wide_forward, PARAMS)
     files = job.files()
     with pytest.raises(Exception, match=r"the job 'job' holds .* clean --resume"):
-        job.run(forward, PARAMS / 2)
+        job.run(wide_forward, PARAMS / 2)
     assert job.files() == files
 
 
 def test_the_records_of_dropped_pullbacks_go_when_the_next_sweep_starts(job):
-    forward = jax.jit(lambda p: jax.vjp(loss_through(job.scan()), p))
-
     def line_search():
         _, pullback = forward(PARAMS)
         for trial in range(2, 9):
             float(forward(PARAMS / trial)[0])
-        return pullback(1.0)[0]
+        return backward(pullback)
 
     run = job.run(line_search)
-    assert_close(run.results, plain_gradient())
+    assert_close(run.results, expected(PARAMS))
     assert run.stats.replays == 0
     assert sum(name.match("*.record-0-*") for name in job.files()) <= 2
     assert job.run(line_search).segments == 0

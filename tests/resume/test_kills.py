@@ -27,16 +27,24 @@ def assert_finishes(process, segments):
     assert_close(np.float32(results[0]), descend(lax.scan))
 
 
-def test_kills_in_both_sweeps_and_between_gradients(job, tmp_path):
-    kills = ["forward-*.point-9-*.0.bin", "backward-*.point-6-*.json", "forward-*.record-0-*"]
+KILLS = ["forward-*.point-9-*.0.bin", "backward-*.point-6-*.json", "forward-*.record-0-*"]
+
+
+@pytest.mark.parametrize(
+    "kills, segments",
+    [(KILLS[1:2], 3 + 8), pytest.param(KILLS, 8, marks=pytest.mark.slow)],
+    ids=["once", "in both sweeps and between gradients"],
+)
+def test_kills(job, tmp_path, kills, segments):
     for at, pattern in enumerate(kills):
         finish(start("one_device", job.uri, tmp_path / str(at), pattern), status=-signal.SIGKILL)
-    assert_finishes(start("one_device", job.uri, tmp_path / "last"), segments=8)
+    assert_finishes(start("one_device", job.uri, tmp_path / "last"), segments)
     assert only_results(job.files())
     assert len(list(job.path.iterdir())) == 1
 
 
 @pytest.mark.usefixtures("job")
+@pytest.mark.slow
 def test_a_kill_on_s3(s3, tmp_path):
     killed = start("one_device", s3.uri, tmp_path / "a", "backward-*.point-9-*.bin", 2, **s3.env)
     finish(killed, status=-signal.SIGKILL)
@@ -44,6 +52,7 @@ def test_a_kill_on_s3(s3, tmp_path):
     assert not [key for key in s3.keys() if "record" in key or "point" in key]  # noqa: SIM118
 
 
+@pytest.mark.slow
 def test_two_processes_agree_on_one_point(job, tmp_path):
     def launch(*patterns):
         (port,) = free_ports(1)
@@ -66,6 +75,7 @@ def test_two_processes_agree_on_one_point(job, tmp_path):
     assert only_results(job.files())
 
 
+@pytest.mark.slow
 def test_four_devices(job, tmp_path):
     flags = os.environ["XLA_FLAGS"] + " --xla_force_host_platform_device_count=4"
     env = {"XLA_FLAGS": flags, "JAX_PLATFORMS": "cpu"}

@@ -9,6 +9,8 @@ from jax import lax
 
 import diskvjp
 
+from .jobs import disk_scan
+
 FORCING = np.linspace(0, 1, 9 * 3, dtype=np.float32).reshape(9, 3)
 
 
@@ -23,7 +25,7 @@ def by_index(scan, p, forcing):
 @pytest.mark.either_strategy
 @pytest.mark.parametrize("loss", [as_xs, by_index])
 def test_a_stream_goes_by_its_data(job, strategy, loss):
-    compiled = jax.jit(jax.grad(lambda *args: loss(job.scan(strategy=strategy), *args)))
+    compiled = jax.jit(jax.grad(lambda *args: loss(disk_scan(strategy=strategy), *args)))
     gradient = lambda data: compiled(PARAMS, diskvjp.stream(data))
     plain = lambda data: jax.grad(loss, 1)(lax.scan, PARAMS, jnp.asarray(data))
     whole = job.stop_at("backward-*.point-2", gradient, FORCING)
@@ -49,7 +51,7 @@ def test_a_target_ends_complete(job):
         diskvjp.write_stream(target, frames := trajectory(p))
         return (frames**2).sum()
 
-    gradient = jax.jit(jax.grad(diskvjp.offload(loss, store=job.uri, segment_length=3)))
+    gradient = jax.jit(jax.grad(diskvjp.offload(loss, segment_length=3)))
     whole, complete = job.stop_at("forward-*.point-6", gradient, PARAMS), target.copy()
     assert_close(complete, trajectory(PARAMS))
     midway = job.files()
