@@ -12,6 +12,12 @@ from jax import lax
 import diskvjp
 
 
+def _write(target: np.ndarray, values: jax.Array) -> None:
+    """As bytes, since a callback would narrow 64-bit values that only a scope has enabled."""
+    copy = lambda data: np.copyto(target, np.ravel(data).view(target.dtype).reshape(target.shape))
+    jax.debug.callback(copy, lax.bitcast_convert_type(lax.stop_gradient(values), np.uint8))
+
+
 class Side(NamedTuple):
     scan: Callable = lax.scan
     while_loop: Callable = lax.while_loop
@@ -19,9 +25,7 @@ class Side(NamedTuple):
     checkpoint: Callable = lambda function: function
     offload: Callable = lambda function: function
     stream: Callable = jnp.asarray
-    write_stream: Callable = lambda target, values: jax.debug.callback(
-        functools.partial(np.copyto, target), values
-    )
+    write_stream: Callable = _write
 
 
 def plain(most_steps: int | None) -> Side:

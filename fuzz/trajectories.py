@@ -220,7 +220,7 @@ def programs(draw: st.DrawFn) -> Program:
         "last state": draw(one_in(4)),
         "one loss": draw(st.booleans()),
         "aux": draw(one_in(8)),
-        "streams": draw(weighted({0: 2, 1: 1, 255: 2})),  # One bit for each array of data.
+        "streams": draw(weighted({0: 4, 1: 1, 255: 1})),  # One bit for each array of data.
         "written": ("to a target", draw(chain(2))) if is_one_call and draw(one_in(5)) else None,
         "stack": stack,
         "caller": caller,

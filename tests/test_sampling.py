@@ -161,6 +161,55 @@ def test_branches_and_inner_scans_are_looked_into(disk_scan, store):
         assert 1e-6 < error(actual, jax.grad(run, 1)(lax.scan, rate)) < 0.02
 
 
+@pytest.mark.parametrize("shots", [2, 2 * STEPS])
+def test_offload_samples_time_and_not_shots_and_fills_a_target(store, shots):
+    gains, target = np.linspace(1, 2, shots, dtype=np.float32), np.zeros((STEPS, 6), np.float32)
+    shot = lambda speed, gain, weights: loss(
+        lax.scan, ARGS | {"speed": speed, "gain": gain}, weights
+    )
+    total = lambda speed, gains, weights=None: lax.map(
+        lambda x: shot(speed, x, weights), gains
+    ).sum()
+    with uses(store):
+        ours = jax.grad(diskvjp.offload(total, store=store, sample_every=4))
+        assert_close(
+            ours(ARGS["speed"], diskvjp.stream(gains)),
+            jax.grad(total)(ARGS["speed"], gains, weights_for(4)),
+        )
+
+    def written(speed, write=diskvjp.write_stream):
+        def scan(*args, **settings):
+            write(target, (results := lax.scan(*args, **settings))[1])
+            return results
+
+        return loss(scan, ARGS | {"speed": speed})
+
+    every, expected = min(shots + 2, 13), []
+    jax.grad(diskvjp.offload(written, store=store, sample_every=every, segment_length=40))(
+        ARGS["speed"]
+    ).block_until_ready()
+    written(ARGS["speed"], lambda _, values: expected.append(values))
+    assert_close(target, expected[0])
+
+
+@pytest.mark.either_strategy
+def test_a_row_picked_by_the_step_is_exact_and_a_solve_is_sampled(options, store):
+    def run(loop, rates, matrix):
+        return loop(
+            0, 30, lambda i, u: jnp.linalg.solve(matrix, u * rates[i]), jnp.arange(2.0)
+        ).sum()
+
+    args = np.full(30, 1.01, np.float32), np.array([[1, 0.02], [-0.02, 1]], np.float32)
+    loop = functools.partial(diskvjp.fori_loop_with_disk_residuals, **options, sample_every=3)
+    with uses(store):
+        actual, exact = (
+            jax.jit(jax.grad(run, (1, 2)), static_argnums=0)(f, *args)
+            for f in (loop, lax.fori_loop)
+        )
+        assert_close(actual[0], exact[0])
+    assert 1e-6 < error(actual[1], exact[1]) < 0.01
+
+
 NONLINEAR = {
     "tanh": jnp.tanh,
     "mul": lambda u: u * jnp.roll(u, 1),

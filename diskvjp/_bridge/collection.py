@@ -8,8 +8,8 @@ sweep starts, these go, unless a live array names them:
 - the runs of other programs, which have ended;
 - its own site's, beyond that many.
 
-Other threads, and computations that JAX has queued, may hold tickets unseen, so each spares a few
-more. None of this need be exact, since a backward sweep that finds no run replays.
+Another thread, or a computation that JAX has queued, may hold tickets unseen, so each spares as
+many again. None of this need be exact, since a backward sweep that finds no run replays.
 """
 
 import collections
@@ -40,6 +40,8 @@ _SEARCH_GROWTH = 1.1
 _programs: weakref.WeakKeyDictionary[Jaxpr, "_Program"] = weakref.WeakKeyDictionary()
 # With how many runs the latest search found alive.
 _stores: weakref.WeakKeyDictionary[OpenStore, int] = weakref.WeakKeyDictionary()
+_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()  # Those that have started a sweep.
+_threads_lock = threading.Lock()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -81,7 +83,7 @@ def collect(store: OpenStore, starting: Site | None, of_job: Recordings | None =
     idle: dict[Any, list[SweepRun]] = collections.defaultdict(list)
     for run in table.idle():
         idle[run.site].append(run)
-    threads = _other_threads()
+    threads = _other_threads(starting is not None)
     found_alive = _stores.setdefault(store, 0) if starting else 0
     suspects = sum(len(_beyond(runs, starting, threads, False)) for runs in idle.values())
     if suspects <= _SEARCH_GROWTH * found_alive * (found_alive >= 10):
@@ -167,7 +169,15 @@ def _numbers_in(words: np.ndarray, store_id: int) -> set[int]:
     return {int(number) for each in rolled for number in np.unique(each[words == store_id])}
 
 
-def _other_threads() -> int:
+def _other_threads(is_starting: bool) -> int:
+    """Count those that may be running a program with sweeps."""
+    this = threading.current_thread()
+    with _threads_lock:
+        _threads.update([this] * is_starting)
+        known = list(_threads)
+    # XLA's own threads run sweeps for callers unknown, and Python calls them dummies.
+    if not any(thread.name.startswith("Dummy") for thread in known):
+        return sum(thread is not this and thread.is_alive() for thread in known)
     may_use_jax = lambda thread: not (thread.daemon or thread.name.startswith(_NO_JAX_THREADS))
     return max(0, sum(map(may_use_jax, threading.enumerate())) - 1)
 

@@ -18,7 +18,7 @@ from .adjoint import taped
 from .convert import is_loop, loop_of, run_on_disk
 from .options import check_options
 from .planning import plan_of
-from .sampling import in_strides
+from .sampling import in_strides, is_sampled
 
 Carry = TypeVar("Carry")
 X = TypeVar("X")
@@ -175,7 +175,7 @@ def plan(
     if eqn is None:
         return NO_STEPS
     loop = loop_of(eqn, options)
-    loop = in_strides(loop) if (options.sample_every or 1) > 1 else loop
+    loop = in_strides(loop) if is_sampled(loop) else loop
     inexact = lambda aval: jnp.issubdtype(aval.dtype, jnp.inexact) or None
     return plan_of(taped(loop, jax.tree.map(inexact, loop.types)).loop).in_steps(loop.stride)
 

@@ -6,11 +6,13 @@ cotangent of the carry needs no field at all. Only a coefficient's cotangent doe
 product of a field and a field's cotangent: the term that `sampling` takes at every kth step.
 
 So each coefficient is computed from constants that have passed through `sampled`. Whatever is added
-to a field, such as a source, is computed from the constants themselves, and stays exact.
+to a field, such as a source, is computed from the constants themselves, and stays exact. So
+does a row that each step picks from a constant, which is like a slice of `xs`.
 """
 
+import operator
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +21,6 @@ from jax.interpreters import ad, batching, mlir
 
 from .._tracing import compat
 from .._tracing.compat import Kind
-from .._tracing.interpreter import Values
 from .._tracing.jaxprs import op_of, variables
 from .._tracing.primitives import IDENTITIES, MOVES
 from .._tracing.staged import Staged
@@ -36,6 +37,8 @@ _PRODUCTS = {
     **dict.fromkeys(["mul", "dot_general", "conv_general_dilated"], (0, 1)),
     **{"div": (0,), "scatter-mul": (0,), "triangular_solve": (1,), "tridiagonal_solve": (3,)},
 }
+_SOLVE = "custom_linear_solve"  # Its last operands are the right-hand side.
+_PICKS = ("dynamic_slice", "gather")
 _CALLS = (Kind.CALL, Kind.CHECKPOINT)
 
 
@@ -61,11 +64,6 @@ def marked(step: Staged, consts: int, carry: int, source: str, args: Sequence[An
         and not _is_clock(jaxpr, at, at - consts, range(consts, consts + carry), fixed)
         for at, var in enumerate(jaxpr.invars)
     ]
-    twins = [
-        sampled(x) if flag and _is_float(var) else x
-        for x, flag, var in zip(args, fixed, jaxpr.invars)
-    ]
-    closed = ClosedJaxpr(jaxpr, step.consts)
     try:
         _fields_after(jaxpr, flags)
     except _NonlinearError as error:
@@ -74,7 +72,24 @@ def marked(step: Staged, consts: int, carry: int, source: str, args: Sequence[An
             f"{source} applies {error} to its carry. Leave sample_every out; or, if that is part "
             "of the loss, return what it needs as an output, and take the loss after the loop."
         ) from None
-    return _run(closed, args, twins, flags)[0]
+    twin = lambda x, var, is_fixed: sampled(x) if is_fixed and _is_float(var) else x
+    twins = map(twin, args, jaxpr.invars, fixed)
+    given = list(map(_Value, args, twins, flags, [not flag for flag in fixed]))
+    return [result.plain for result in _run(ClosedJaxpr(jaxpr, step.consts), given)]
+
+
+def has_marks(step: Jaxpr) -> bool:
+    """Return whether the step itself has terms to sample, as opposed to a loop within it."""
+    return any(eqn.primitive is sampled_p for eqn in step.eqns)
+
+
+class _Value(NamedTuple):
+    """A value, and its *twin*: the same, but made from the marked constants."""
+
+    plain: Any
+    twin: Any
+    is_field: bool = False
+    varies: bool = False  # From step to step.
 
 
 class _NonlinearError(Exception):
@@ -110,6 +125,7 @@ def _fields_of(eqn: JaxprEqn, flags: list[bool]) -> list[bool]:
         flags = _settled(loop, flags)
         return [*loop.group(flags)[1], *_fields_after(loop.body.jaxpr, flags)[loop.carry :]]
     is_product = sum(flags) == 1 and flags.index(True) in _PRODUCTS.get(name, ())
+    is_product = is_product or (name == _SOLVE and not any(flags[: -len(eqn.outvars)]))
     if not (is_product or name in _LINEAR) or not all(map(_is_float, eqn.outvars)):
         raise _NonlinearError(eqn)
     return flags if name == "optimization_barrier" else [True] * len(eqn.outvars)
@@ -125,47 +141,50 @@ def _settled(loop: compat.LoopEquation, flags: list[bool]) -> list[bool]:
         flags = more
 
 
-def _run(
-    closed: ClosedJaxpr, args: Sequence[Any], twin_args: Sequence[Any], flags: Sequence[bool]
-) -> tuple[list[Any], list[Any]]:
-    """Return the results, and their *twins*: the same values, made from the marked constants."""
-    jaxpr = closed.jaxpr
-    start = lambda some: Values(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *some]))
-    values, twins = start(args), start(twin_args)
-    fields = {var for var, flag in zip(jaxpr.invars, flags) if flag}
+def _run(closed: ClosedJaxpr, args: Sequence[_Value]) -> list[_Value]:
+    jaxpr, consts = closed.jaxpr, [_Value(x, x) for x in closed.consts]
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
+    read = lambda atom: values[atom] if isinstance(atom, Var) else _Value(atom.val, atom.val)
     for eqn in jaxpr.eqns:
-        given, is_field = list(map(values.read, eqn.invars)), _among(fields, eqn.invars)
-        others = list(map(twins.read, eqn.invars))
-        fields.update(var for var, flag in zip(eqn.outvars, _fields_of(eqn, is_field)) if flag)
-        results, twin_results = _apply(eqn, given, others, is_field)
-        values.update(zip(eqn.outvars, results, strict=True))
-        twins.update(zip(eqn.outvars, twin_results, strict=True))
-    return list(map(values.read, jaxpr.outvars)), list(map(twins.read, jaxpr.outvars))
+        values.update(zip(eqn.outvars, _apply(eqn, list(map(read, eqn.invars))), strict=True))
+    return list(map(read, jaxpr.outvars))
 
 
-def _apply(eqn: JaxprEqn, args: list[Any], twins: list[Any], flags: list[bool]) -> tuple[Any, Any]:
-    kind, loop = compat.kind_of(eqn), compat.as_loop(eqn)
+def _apply(eqn: JaxprEqn, args: list[_Value]) -> list[_Value]:
+    kind, name, loop = compat.kind_of(eqn), eqn.primitive.name, compat.as_loop(eqn)
+    plains, twins, flags, varies = ([arg[at] for arg in args] for at in range(4))
+    is_open = any(flags) or compat.is_inlinable(eqn)
+    if kind in _CALLS and is_open and (body := compat.body_of(eqn)):
+        return _run(body, args)
     if not any(flags):
-        results: Sequence[Any] = compat.bind(eqn, args)
-        is_alike = eqn.effects or all(a is b for a, b in zip(args, twins))
-        return results, results if is_alike else compat.bind(eqn, twins)
-    if kind in _CALLS and (body := compat.body_of(eqn)):
-        return _run(body, args, twins, flags)
-    if kind is Kind.COND:
-        inside = lambda body, *given: _run(
-            body, given, _unless(flags[1:], given, twins[1:]), flags[1:]
-        )[0]
-        results = compat.rebuild(eqn, args, inside)
-    elif loop is not None:
-        settled = _settled(loop, flags)
-        varies = [flag or at >= loop.consts for at, flag in enumerate(settled)]
-        inside = lambda body, *given: _run(body, given, _unless(varies, given, twins), settled)[0]
-        results = compat.rebuild(eqn, args, inside)
-    elif eqn.primitive.name in _PRODUCTS or kind is Kind.SHARD_MAP:
-        results = compat.bind(eqn, twins if kind is not Kind.SHARD_MAP else args)
+        results: Sequence[Any] = compat.bind(eqn, plains)
+        is_exact = eqn.effects or (name in _PICKS and any(varies[1:]))
+        others = (
+            results
+            if is_exact or all(map(operator.is_, plains, twins))
+            else compat.bind(eqn, twins)
+        )
+        return [_Value(*both, varies=any(varies)) for both in zip(results, others, strict=True)]
+
+    def inside(body: ClosedJaxpr, *given: Any) -> list[Any]:
+        """A constant's twin is closed over, but that of a shard must be passed in."""
+        outer = args[kind is Kind.COND :]
+        if loop is not None:
+            moving = (_Value(x, x, flag, True) for x, flag in zip(given, _settled(loop, flags)))
+            outer = [outer[at] if at < loop.consts else each for at, each in enumerate(moving)]
+        if kind is Kind.SHARD_MAP:
+            outer = [arg._replace(twin=twin) for arg, twin in zip(outer, given[len(outer) :])]
+        inner = [
+            arg._replace(plain=x, twin=x if arg.is_field else arg.twin)
+            for arg, x in zip(outer, given)
+        ]
+        return [result.plain for result in _run(body, inner)]
+
+    if loop or kind in (Kind.COND, Kind.SHARD_MAP):
+        results = compat.rebuild(eqn, plains + twins * (kind is Kind.SHARD_MAP), inside)
     else:
-        results = compat.bind(eqn, args)
-    return results, results
+        results = compat.bind(eqn, twins if name in (*_PRODUCTS, _SOLVE) else plains)
+    return [_Value(x, x, flag, True) for x, flag in zip(results, _fields_of(eqn, flags))]
 
 
 def _is_clock(jaxpr: Jaxpr, at: int, result: int, carry: range, fixed: Sequence[bool]) -> bool:
@@ -189,10 +208,6 @@ def _is_clock(jaxpr: Jaxpr, at: int, result: int, carry: range, fixed: Sequence[
 
 def _among(fields: set[Var], atoms: Iterable[Any]) -> list[bool]:
     return [isinstance(atom, Var) and atom in fields for atom in atoms]
-
-
-def _unless(flags: Sequence[bool], given: Sequence[Any], twins: Sequence[Any]) -> list[Any]:
-    return [value if flag else twin for flag, value, twin in zip(flags, given, twins, strict=True)]
 
 
 def _is_float(var: Any) -> bool:

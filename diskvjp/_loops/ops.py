@@ -66,7 +66,7 @@ from .loop import (
     perturbed,
 )
 from .planning import is_rehearsing, plan_of
-from .sampling import run_in_strides
+from .sampling import is_sampled, run_in_strides
 from .sweeps import Receipt, Sweeps
 from .windows import run_in_windows
 
@@ -130,7 +130,7 @@ class Plain(_OnLoop):
             _, pushed, outputs = jax.jvp(function, (some,), tangents, has_aux=True)
             return outputs, pushed
 
-        if (loop.options.sample_every or 1) > 1:
+        if is_sampled(loop):
             return derivative(self, moved, primal, together, in_strides)(args, tangents)
 
         def record(args: Tree) -> tuple[Outputs, Receipt]:

@@ -16,16 +16,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Jaxpr, JaxprEqn
 from jax.lax import scan
 
-from .._tracing import compat
 from .._tracing.interpreter import inlined
 from .._tracing.jaxprs import map_equations
 from .._tracing.op import Op
 from .._tracing.staged import Staged, memoized, stage
 from .._tracing.trees import Tree, stacked_types
-from .linearity import marked, sampled_p
+from .linearity import has_marks, marked, sampled_p
 from .loop import Inputs, Loop, Outputs, counting
 
 # Up to here a stride is written out, so that the passes over a step see all of it.
@@ -43,6 +41,10 @@ def with_marks(loop: Loop) -> Loop:
         return jax.tree.unflatten(jax.tree.structure(step.out_types), results)
 
     return dataclasses.replace(loop, step=stage(run, loop.types).without_dead_code())
+
+
+def is_sampled(loop: Loop) -> bool:
+    return (loop.options.sample_every or 1) > 1 and has_marks(loop.step.jaxpr)
 
 
 def run_in_strides(loop: Loop, args: Inputs, plain: Callable[[Loop], Op]) -> Outputs:
@@ -126,15 +128,10 @@ def _stride(loop: Loop, steps: int, args: Inputs, written_out: bool) -> Outputs:
 
 @memoized
 def _weighted(step: Staged, weight: int) -> Staged:
-    def weigh(jaxpr: Jaxpr) -> Jaxpr:
-        return map_equations(jaxpr, change)
-
-    def change(eqn: JaxprEqn) -> JaxprEqn:
-        if eqn.primitive is sampled_p:
-            return eqn.replace(params={"weight": weight})
-        return compat.map_inner_jaxprs(eqn, weigh)
-
-    return dataclasses.replace(step, jaxpr=weigh(step.jaxpr))
+    weigh = lambda eqn: (
+        eqn.replace(params={"weight": weight}) if eqn.primitive is sampled_p else eqn
+    )
+    return dataclasses.replace(step, jaxpr=map_equations(step.jaxpr, weigh))
 
 
 def _fenced(leaf: jax.Array) -> jax.Array:

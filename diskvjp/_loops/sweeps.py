@@ -300,7 +300,7 @@ class Sweeps:
             sweeps = self._on_segment(start, end, end == stop, step.in_types[0].xs)
             state = state._replace(deliveries=windows.empty_deliveries(step, length))
             state = sweeps._advance(step, state, end, self._segment_counts, rare)
-            windows.write(state.deliveries)
+            windows.write(state.deliveries, ~goes_on(state))
             state = state._replace(deliveries=None)
             if not self._writes_carries:
                 token = self._channel.put(token, index, state.at - start, state.tape)

@@ -16,7 +16,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from .._planner import most_window_bytes
 from .._streams.cursors import Limits
-from .._streams.ops import Delivery, Put, Rows, is_op, moves_frames
+from .._streams.ops import Delivery, Put, PutWindow, Rows, is_op, moves_frames
 from .._tracing import jaxprs
 from .._tracing.interpreter import flattened
 from .._tracing.jaxprs import all_equations, op_of, variables
@@ -76,10 +76,17 @@ class Windows:
     def empty_deliveries(self, step: Staged, length: int) -> Tree:
         return zeros(stacked_types(step.out_types.ys[1], length))
 
-    def write(self, deliveries: Tree) -> None:
-        for op, delivery in zip(self.puts, deliveries, strict=True):
-            if delivery.frames is not None:
-                dataclasses.replace(op, limits=self._limits)(delivery)
+    def write(self, deliveries: Tree, is_last: Index) -> None:
+        """The steps of a stride each have the same `Put`, whose frames go together."""
+        shapes = (each.frames.shape for each in self.step.out_types.ys[1])
+        kinds = list(zip(self.puts, shapes, strict=True))
+        for op, shape in dict.fromkeys(kinds):
+            own = [
+                each for kind, each in zip(kinds, deliveries, strict=True) if kind == (op, shape)
+            ]
+            if own[0].frames is not None:
+                joined = jax.tree.map(lambda *some: lax.collapse(jnp.stack(some, 1), 0, 2), *own)
+                PutWindow(op, self._limits)(joined, is_last)
 
     @property
     def _limits(self) -> Limits:
@@ -149,7 +156,7 @@ def run_in_windows(loop: Loop, args: Inputs) -> Outputs:
 
         state = outputs, windows.empty_deliveries(step, length)
         outputs, deliveries = pace.repeat(count, {length, steps % length}, one, state)
-        windows.write(deliveries)
+        windows.write(deliveries, start + count == steps)
         return outputs
 
     start = Outputs(args.carry, zeros(loop.stack(step.out_types.ys[0])))

@@ -53,7 +53,7 @@ class Accumulator:
         """Return what one frame contributes. It may be skipped for one that does not count."""
         return frames[0]
 
-    def add(self, state: Tree, part: Tree, row: Any, counts: Any, piece: Piece) -> Tree:
+    def add(self, state: Tree, part: Tree, row: Any, counts: Any) -> Tree:
         """Take in the part of the frame that begins at `row`, unless `counts` is false."""
         raise NotImplementedError
 
@@ -67,7 +67,7 @@ class Rows(Accumulator):
     def start(self, values: Values) -> Tree:
         return -zeros(self.var.aval) if _is_float(self.var.aval) else zeros(self.var.aval)
 
-    def add(self, state: Tree, part: Tree, row: Any, counts: Any, piece: Piece) -> Tree:
+    def add(self, state: Tree, part: Tree, row: Any, counts: Any) -> Tree:
         axis = self.pieces[0].span.axis
         window = tuple(range(state.ndim))
         numbers = lax.ScatterDimensionNumbers(window, (), (axis,))
@@ -94,7 +94,7 @@ class Sum(_OfEquation):
         total = total.astype(jnp.promote_types(total.dtype, np.float32))
         return total, total if sum(piece.span.count for piece in self.pieces) > _FEW_TERMS else None
 
-    def add(self, state: Tree, part: Tree, row: Any, counts: Any, piece: Piece) -> Tree:
+    def add(self, state: Tree, part: Tree, row: Any, counts: Any) -> Tree:
         total, excess = state
         part = _unless(counts, part, 0).astype(total.dtype)
         if excess is None:
@@ -113,7 +113,7 @@ class Fold(_OfEquation):
     def start(self, values: Values) -> Tree:
         return zeros(self.var.aval) + self._neutral()
 
-    def add(self, state: Tree, part: Tree, row: Any, counts: Any, piece: Piece) -> Tree:
+    def add(self, state: Tree, part: Tree, row: Any, counts: Any) -> Tree:
         return _FOLDS[self.eqn.primitive.name](state, _unless(counts, part, self._neutral()))
 
     def _neutral(self) -> jax.Array:
@@ -131,7 +131,7 @@ class Extreme(Fold):
     def measure(self, *frames: jax.Array) -> Tree:
         return extreme_and_ties(self.eqn, *frames)
 
-    def add(self, state: Tree, part: Tree, row: Any, counts: Any, piece: Piece) -> Tree:
+    def add(self, state: Tree, part: Tree, row: Any, counts: Any) -> Tree:
         (old, old_ties), (new, new_ties) = state, part
         new, new_ties = _unless(counts, new, self._neutral()), _unless(counts, new_ties, 0)
         low, high = (old, new) if self.eqn.primitive.name == "reduce_max" else (new, old)
@@ -173,7 +173,7 @@ class Picks(_OfEquation):
     def measure(self, *frames: jax.Array) -> Tree:
         return frames[0]
 
-    def add(self, state: Tree, part: Tree, row: Any, counts: Any, piece: Piece) -> Tree:
+    def add(self, state: Tree, part: Tree, row: Any, counts: Any) -> Tree:
         kept, places, indices = state
         own = lax.dynamic_slice_in_dim(places, row, part.shape[self._axis])
         at = *[slice(None)] * self._axis, jnp.where(counts, own, self._count)
@@ -223,20 +223,14 @@ class Written(Accumulator):
     """A `write_stream`. Each frame goes to the target as soon as it is made."""
 
     put: Put
-    trajectory: Trajectory
 
     def start(self, values: Values) -> Tree:
         return ()
 
-    def add(self, state: Tree, part: Tree, row: Any, counts: Any, piece: Piece) -> Tree:
-        span = piece.span
-        reads = self.trajectory.rows_read(piece)
-        rises = not reads or (reads[0].stride > 0) != self.trajectory.loop.reverse
-        last = span.count - 1 if rises else 0
+    def add(self, state: Tree, part: Tree, row: Any, counts: Any) -> Tree:
+        span = self.pieces[0].span
         target = dataclasses.replace(self.put.target, axis=span.axis)
-        put = dataclasses.replace(
-            self.put, target=target, last_row=span.first_row(last), is_whole=False
-        )
+        put = dataclasses.replace(self.put, target=target, is_whole=False)
         frames = jnp.moveaxis(lax.stop_gradient(part), span.axis, 0)
         put(Delivery(jnp.asarray(row, np.int32), frames, jnp.asarray(counts)))
         return ()
@@ -252,7 +246,7 @@ def accumulator_for(eqn: JaxprEqn, trajectory: Trajectory) -> Accumulator | None
     if name == "dot_general":
         return _contraction(eqn, tilings, trajectory)
     if is_op(Put, eqn) and op_of(eqn).is_whole and tilings[0]:
-        return Written(eqn.outvars[0], trajectory.pieces[first], op_of(eqn), trajectory)  # type: ignore[index]
+        return Written(eqn.outvars[0], trajectory.pieces[first], op_of(eqn))  # type: ignore[index]
     if tilings[0] is None or any(tilings[1:]) or eqn.effects:
         return None
     axis, var, pieces = tilings[0].axis, eqn.outvars[0], trajectory.pieces[first]  # type: ignore[index]

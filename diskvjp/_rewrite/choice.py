@@ -15,6 +15,7 @@ from typing import NamedTuple
 from jax.extend.core import Jaxpr, JaxprEqn
 
 from .._loops.convert import disk_equation, is_loop
+from .._loops.linearity import has_marks
 from .._loops.options import Options
 from .._planner import DEFAULT_MEMORY_BYTES
 from .._sizes import format_size
@@ -82,6 +83,17 @@ def _moves_frames(eqn: JaxprEqn) -> bool:
     )
 
 
+def _sampling_interval(eqn: JaxprEqn, every: int | None) -> int | None:
+    """Steps within a step may be time steps, which must not be sampled more coarsely than asked."""
+    inner = (each for body in inner_jaxprs(eqn) for each in scans_in(body) if carry_bytes(each))
+    return every and max(1, every // max(map(_substeps, inner), default=1))
+
+
+def _substeps(eqn: JaxprEqn) -> int:
+    inner = (each for body in inner_jaxprs(eqn) for each in scans_in(body) if carry_bytes(each))
+    return compat.length_of(eqn) * max(map(_substeps, inner), default=1)
+
+
 class _Place(NamedTuple):
     """Where a jaxpr is: its residuals are kept `repeats` times over, and `cover` may hide it."""
 
@@ -125,7 +137,10 @@ class _Chooser:
         eqn = compat.map_inner_jaxprs(eqn, lambda inner: self.rewrite(inner, inside))
         if not decision.taken:
             return _left(eqn, decision.reason)
-        return disk_equation(eqn, dataclasses.replace(options, reason=decision.reason))
+        every = _sampling_interval(decision.eqn, options.sample_every)
+        return disk_equation(
+            eqn, dataclasses.replace(options, reason=decision.reason, sample_every=every)
+        )
 
     def _decide(self, eqn: JaxprEqn, place: _Place) -> Decision:
         length, weight = compat.length_of(eqn), place.repeats * weight_of(eqn)
@@ -140,6 +155,8 @@ class _Chooser:
             is_heavy = length is not None and weight_of(eqn) > too_much
             return Decision(eqn, False, reason, weight, is_heavy)
         is_long = not place.within_taken or (length or 0) >= _FEWEST_INNER_STEPS
+        if any(map(has_marks, inner_jaxprs(eqn))) and not obstacle_to(eqn):
+            return Decision(eqn, True, "sample_every applies to it", weight)
         if is_long and _moves_frames(eqn) and is_loop(eqn) and not obstacle_to(eqn):
             return Decision(eqn, True, "it reads a stream or writes a target", weight)
         if length is not None and weight <= too_much and is_minor:

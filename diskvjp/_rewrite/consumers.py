@@ -160,7 +160,7 @@ class _Loop:
         for piece in accumulator.pieces:
             if piece.span.count == 1:
                 part = accumulator.measure(*evaluate(piece.frames, 0, read))
-                state = accumulator.add(state, part, piece.span.start, True, piece)
+                state = accumulator.add(state, part, piece.span.start, True)
         weak_type = accumulator.var.aval.weak_type  # type: ignore[attr-defined]
         return compat.with_weak_type(accumulator.finish(state), weak_type)
 
@@ -194,7 +194,7 @@ class _Loop:
 
         frames = list(map(frame_of, piece.leaves))
         part = measure(frames) if is_due is True else self._if_due(is_due, piece, measure, frames)
-        return accumulator.add(state, part, piece.span.first_row(frame), is_due, piece)
+        return accumulator.add(state, part, piece.span.first_row(frame), is_due)
 
     def _if_due(self, is_due: jax.Array, piece: Piece, measure: Any, frames: list[Any]) -> Tree:
         """A branch makes a GPU wait for the host, so it is only for what should not run in vain."""

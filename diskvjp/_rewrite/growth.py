@@ -5,14 +5,14 @@ from collections.abc import Container, Iterator
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from .._loops.convert import loop_in
 from .._loops.loop import write_only
 from .._sizes import format_size
 from .._tracing import compat
 from .._tracing.compat import Kind
-from .._tracing.jaxprs import inner_jaxprs, variables
+from .._tracing.jaxprs import all_equations, inner_jaxprs, variables
 from .._tracing.primitives import ELEMENTWISE, MOVES
 from .._tracing.trees import aligned, size_bytes
 from .axes import shape_of
@@ -20,6 +20,8 @@ from .frames import is_large
 from .weights import CONTAINERS
 
 RETURNED = "the function's result"
+
+_MANY_ROWS = 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,9 +118,19 @@ def _anatomy(eqn: JaxprEqn) -> _Anatomy | None:
         return None
     first, carry = len(jax.tree.leaves(loop.types.consts)), loop.types.carry
     leaves, flags = jax.tree.leaves(carry), aligned(write_only(loop.step), carry)
-    # A buffer of many frames is told from a running sum by its size beside the rest of the carry.
+    # A buffer with a row for each step is told from a running sum, or from a few frames that were
+    # asked for, by the loop's bound; or else by its many rows, and its size beside the carry.
+    tests = all_equations(loop.cond.jaxpr) if loop.cond else ()
+    bounds = [
+        x.val for eqn in tests for x in eqn.invars if isinstance(x, Literal) and not shape_of(x)
+    ]
     has_rows = lambda aval: (
-        3 * size_bytes(aval) > 2 * size_bytes(carry) or loop.length in aval.shape
+        any(
+            size > 2 and size - extra in (loop.length, *bounds)
+            for size in aval.shape
+            for extra in (0, 1)
+        )
+        or (aval.shape[:1] >= (_MANY_ROWS,) and 3 * size_bytes(aval) > 2 * size_bytes(carry))
     )
     buffers = {at for at, aval in enumerate(leaves) if flags[at] and has_rows(aval)}
     return _Anatomy(loop.length, range(first, first + len(leaves)), buffers)

@@ -56,12 +56,12 @@ class Restructuring:
         """Return an equal function, or the very same if no pass had anything to do."""
         if not self._has_work(function.jaxpr):
             return function
-        function = localized(function) if self.with_streams else function
+        function = localized(function, self.in_loop) if self.with_streams else function
         streams = {eqn.outvars[0] for eqn in function.jaxpr.eqns if is_op(Whole, eqn)}
         opens = lambda eqn: self._opens(eqn, not streams.isdisjoint(variables(eqn.invars)))
         function = _replacing(function, opens, opened)
         function = _replacing(function, _is_by_lane, with_one_condition)
-        function = localized(function) if self.with_streams else function
+        function = localized(function, self.in_loop) if self.with_streams else function
         try:
             function = self._without_trajectories(function)
         except Exception:  # The program is right as it is, and `growth` will say what it keeps.
@@ -148,8 +148,8 @@ class Restructuring:
 
     def _without_whole_streams(self, function: Staged) -> Staged:
         """Give a loop of its own to each use of a stream that no trajectory's loop has taken in."""
-        while use := first_whole_use(function.jaxpr):
-            looped, at = through_a_scan(function, *use)
+        while use := first_whole_use(function.jaxpr, self.in_loop):
+            looped, at = through_a_scan(function, *use, self.in_loop)
             trajectory = Trajectory(looped.jaxpr, _scans(looped)[at])
             sunk = sink_consumers(looped, trajectory)
             if (sunk is None or stacks_a_stream(sunk.jaxpr)) and (
@@ -158,7 +158,7 @@ class Restructuring:
                 sunk = self._sunk(twice, 1)
             if sunk is None or stacks_a_stream(sunk.jaxpr):
                 raise refusal_of(trajectory.first_to_mix(looped.jaxpr) or use[0])
-            function = localized(sunk)
+            function = localized(sunk, self.in_loop)
         return function
 
     def _lengths(self, jaxpr: Jaxpr) -> set[int]:

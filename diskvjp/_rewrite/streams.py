@@ -43,16 +43,16 @@ def uses_streams(jaxpr: Jaxpr) -> bool:
     return any(is_op(Whole | Put, eqn) for eqn in all_equations(jaxpr))
 
 
-def localized(function: Staged) -> Staged:
-    return _Follower(is_last=False).over(function)
+def localized(function: Staged, in_loop: bool) -> Staged:
+    return _Follower(False, in_loop).over(function)
 
 
 def resolved(function: Staged) -> Staged:
     """Raises a `TypeError` that names the first operation to need a whole stream."""
-    return _Follower(is_last=True).over(function)
+    return _Follower(True, False).over(function)
 
 
-def first_whole_use(jaxpr: Jaxpr) -> tuple[JaxprEqn, Var] | None:
+def first_whole_use(jaxpr: Jaxpr, in_loop: bool) -> tuple[JaxprEqn, Var] | None:
     """Return the first equation here that `resolved` would refuse, and the stream that it uses."""
     streams = {
         eqn.outvars[0] for eqn in jaxpr.eqns if is_op(Whole, eqn) and not op_of(eqn).may_load
@@ -62,13 +62,15 @@ def first_whole_use(jaxpr: Jaxpr) -> tuple[JaxprEqn, Var] | None:
             (eqn, var)
             for eqn in jaxpr.eqns
             for at, var in enumerate(eqn.invars)
-            if isinstance(var, Var) and var in streams and not _follows(eqn, at)
+            if isinstance(var, Var) and var in streams and not _follows(eqn, at, in_loop)
         ),
         None,
     )
 
 
-def through_a_scan(function: Staged, first: JaxprEqn, stream: Var) -> tuple[Staged, int]:
+def through_a_scan(
+    function: Staged, first: JaxprEqn, stream: Var, in_loop: bool
+) -> tuple[Staged, int]:
     """Let the whole uses of a stream, from `first` on, read a scan that stacks its frames.
 
     Also return how many scans come before that one.
@@ -85,7 +87,7 @@ def through_a_scan(function: Staged, first: JaxprEqn, stream: Var) -> tuple[Stag
             )
 
         def rule(eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
-            is_copied = lambda at: eqn.invars[at] is stream and not _follows(eqn, at)
+            is_copied = lambda at: eqn.invars[at] is stream and not _follows(eqn, at, in_loop)
             return compat.bind(eqn, [copy if is_copied(at) else x for at, x in enumerate(args)])
 
         values.run(eqns[cut:], rule)
@@ -118,6 +120,7 @@ class _Follower:
     """Runs a jaxpr with a `View` for each stream."""
 
     is_last: bool
+    in_loop: bool
 
     def over(self, function: Staged) -> Staged:
         if not has_streams(function.jaxpr):
@@ -162,7 +165,7 @@ class _Follower:
     def _keeps(self, eqn: JaxprEqn, at: int) -> bool:
         loop = compat.as_loop(eqn)
         waits = isinstance(op_of(eqn), Plain) or (loop is not None and at >= loop.consts)
-        return _follows(eqn, at) and (self.is_last or not waits)
+        return _follows(eqn, at, self.in_loop) and (self.is_last or not waits)
 
     def _array(self, view: View, user: JaxprEqn | None) -> jax.Array:
         if not self.is_last:
@@ -174,7 +177,7 @@ class _Follower:
     def _apply(self, eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
         kind, loop = compat.kind_of(eqn), compat.as_loop(eqn)
         if rule := _SLICERS.get(eqn.primitive.name):
-            return [rule(eqn, *args)]
+            return [rule(eqn, self.in_loop, *args)]
         if isinstance(op := op_of(eqn), Plain):
             # Its own scan is made again, with the reads in it.
             given = eqn.params["structure"].unflatten(
@@ -184,19 +187,20 @@ class _Follower:
             return run_on_disk(lambda: self._inside(closed, *args), op.loop.options)
         if kind is Kind.CALL and (body := compat.body_of(eqn)):
             return self._call(ClosedJaxpr(compat.as_called(body.jaxpr, eqn), body.consts), *args)
+        inside = dataclasses.replace(self, in_loop=self.in_loop or loop is not None)._inside
         if loop is None or loop.cond is not None:
-            return compat.rebuild(eqn, args, self._inside)
+            return compat.rebuild(eqn, args, inside)
         consts, init, xs = loop.group(args)
 
         def step(carry: Any, slices: Any) -> Any:
-            results = self._inside(loop.body, *consts, *carry, *slices)
+            results = inside(loop.body, *consts, *carry, *slices)
             return results[: loop.carry], results[loop.carry :]
 
         carry, ys = scan_over_views(step, init, xs, loop.length, loop.reverse, loop.unroll)
         return *carry, *ys
 
 
-def _follows(eqn: JaxprEqn, at: int) -> bool:
+def _follows(eqn: JaxprEqn, at: int, in_loop: bool) -> bool:
     """Return whether the equation can take a view as its operand number `at`."""
     kind, name, shape = compat.kind_of(eqn), eqn.primitive.name, shape_of(eqn.invars[at])
     if isinstance(op := op_of(eqn), Plain):
@@ -212,9 +216,15 @@ def _follows(eqn: JaxprEqn, at: int) -> bool:
         return False
     if name == "gather":
         indices, width = math.prod(shape_of(eqn.invars[1])[:-1]), eqn.params["slice_sizes"][0]
-        return 0 in eqn.params["dimension_numbers"].start_index_map and indices * width < shape[0]
+        return 0 in eqn.params["dimension_numbers"].start_index_map and _is_few(
+            indices * width, shape[0], in_loop
+        )
     rows, *frame = shape_of(eqn.outvars[0])
-    return tuple(frame) == shape[1:] or (rows < shape[0] and rows <= LONGEST_SHIFT + 1)
+    return tuple(frame) == shape[1:] or _is_few(rows, shape[0], in_loop and name != "slice")
+
+
+def _is_few(rows: int, length: int, for_one_step: bool) -> bool:
+    return rows < length and (for_one_step or rows <= LONGEST_SHIFT + 1)
 
 
 def _is_ignored(eqn: JaxprEqn, at: int) -> bool:
@@ -231,11 +241,11 @@ def _is_ignored(eqn: JaxprEqn, at: int) -> bool:
     return not is_read(flattened(function.jvp(moving)), lambda types: types[0][at])
 
 
-def _slice(eqn: JaxprEqn, view: View) -> Any:
+def _slice(eqn: JaxprEqn, _: bool, view: View) -> Any:
     starts, strides = eqn.params["start_indices"], eqn.params["strides"] or (1,) * len(view.shape)
     rows = shape_of(eqn.outvars[0])[0]
     part = view.part(np.int32(starts[0]), strides[0], rows)
-    is_small = rows < view.shape[0] and rows <= LONGEST_SHIFT + 1
+    is_small = _is_few(rows, view.shape[0], False)
     if shape_of(eqn.outvars[0]) == part.shape:
         return dataclasses.replace(part, may_load=view.may_load or is_small)
     limits = replaced(eqn.params["limit_indices"], 0, rows)
@@ -243,16 +253,18 @@ def _slice(eqn: JaxprEqn, view: View) -> Any:
     return lax.slice(frames, replaced(starts, 0, 0), limits, replaced(strides, 0, 1))
 
 
-def _dynamic_slice(eqn: JaxprEqn, view: View, start: Any, *starts: Any) -> Any:
+def _dynamic_slice(eqn: JaxprEqn, in_loop: bool, view: View, start: Any, *starts: Any) -> Any:
     rows = shape_of(eqn.outvars[0])[0]
     part = view.part(jnp.clip(start, 0, view.shape[0] - rows).astype(np.int32), 1, rows)
     if shape_of(eqn.outvars[0]) == part.shape:
-        return dataclasses.replace(part, may_load=view.may_load or rows < view.shape[0])
+        return dataclasses.replace(
+            part, may_load=view.may_load or _is_few(rows, view.shape[0], in_loop)
+        )
     frames = part.read(np.arange(rows, dtype=np.int32))
     return compat.bind(eqn, [frames, jnp.zeros_like(start), *starts])[0]
 
 
-def _gather(eqn: JaxprEqn, view: View, indices: jax.Array) -> jax.Array:
+def _gather(eqn: JaxprEqn, _: bool, view: View, indices: jax.Array) -> jax.Array:
     """Read the rows of each index, one after another, and gather from those."""
     column, width = (
         eqn.params["dimension_numbers"].start_index_map.index(0),

@@ -9,7 +9,7 @@ from jax.extend.core import Jaxpr, JaxprEqn
 from .._loops.convert import is_loop, uses_refs
 from .._tracing import compat
 from .._tracing.compat import Kind
-from .._tracing.jaxprs import inner_jaxprs, op_of
+from .._tracing.jaxprs import inner_jaxprs, op_of, variables
 from .._tracing.primitives import MOVES
 from .._tracing.traits import is_repeatable
 from .._tracing.trees import size_bytes
@@ -63,11 +63,14 @@ def weight_of(eqn: JaxprEqn) -> float:
         return sum(map(total_weight, inner))
     if eqn.primitive.name in _KEEP_NO_RESIDUALS:
         return 0
-    return inexact_bytes(eqn.outvars) * (2 if op_of(eqn) else 1)
+    return inexact_bytes(eqn.outvars)
 
 
 def total_weight(jaxpr: Jaxpr) -> float:
-    return sum(map(weight_of, jaxpr.eqns))
+    """An operation of ours keeps its unread results in its equation, but never computes them."""
+    read = set(variables([*jaxpr.outvars, *(var for eqn in jaxpr.eqns for var in eqn.invars)]))
+    weight = lambda eqn: 2 * inexact_bytes(read.intersection(eqn.outvars))
+    return sum(weight(eqn) if op_of(eqn) else weight_of(eqn) for eqn in jaxpr.eqns)
 
 
 def carry_bytes(eqn: JaxprEqn) -> int:

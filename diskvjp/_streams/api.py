@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import math
+import numbers
 import operator
 import warnings
 from collections.abc import Iterator
@@ -95,6 +96,17 @@ class Stream:
             raise AttributeError(f"A stream has no attribute {name!r}.")
         return getattr(self._array(name), name)
 
+    def __eq__(self, other: Any) -> Any:
+        is_number = isinstance(other, numbers.Number | np.generic | np.ndarray | jax.Array)
+        is_elementwise = is_number or (_as_arrays.get() and isinstance(other, Stream))
+        return self._array("A comparison") == other if is_elementwise else NotImplemented
+
+    def __ne__(self, other: Any) -> Any:
+        equal = self.__eq__(other)
+        return equal if equal is NotImplemented else ~equal
+
+    __hash__ = object.__hash__
+
     def __reduce__(self) -> tuple[Any, ...]:
         if self._owner is None:
             raise TypeError(
@@ -108,8 +120,8 @@ class Stream:
         return self
 
     def view(self) -> View:
-        numbers = _numbers(self._handle())
-        return View(numbers[:2], numbers[2], numbers[3], self.shape, self.dtype)
+        found = _numbers(self._handle())
+        return View(found[:2], found[2], found[3], self.shape, self.dtype)
 
     def tree_flatten(self) -> tuple[Any, Any]:
         if _as_arrays.get() and getattr(self._given, "shape", None) == _HANDLE_SHAPE:
@@ -154,7 +166,19 @@ _METHODS = frozenset(
     reshape sort squeeze std sum swapaxes transpose var
     """.split()  # noqa: SIM905
 )
-for _name in ("add", "sub", "mul", "truediv", "pow", "matmul", "and", "or"):
+for _name in (
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "pow",
+    "matmul",
+    "floordiv",
+    "mod",
+    "and",
+    "or",
+    "xor",
+):
     _delegate(_name)
     _delegate(f"r{_name}")
 for _name in ("neg", "abs", "invert", "lt", "le", "gt", "ge"):
@@ -226,7 +250,7 @@ def write_stream(target: Any, values: Any) -> None:
     check_devices(values)
     profile = choose_store(None).assumed_profile()
     limits = Limits(profile.buffer_bytes, profile.patience_seconds)
-    Put(Target(target), 0, limits, writing_traits(), is_whole=True)(values)
+    Put(Target(target), limits, writing_traits(), is_whole=True)(values)
 
 
 @contextlib.contextmanager
@@ -300,9 +324,9 @@ def _takes_all(index: Any) -> bool:
     return index is Ellipsis or (isinstance(index, slice) and index == slice(None))
 
 
-def _digits(numbers: list[Any]) -> Any:
-    xp = jnp if any(isinstance(each, jax.Array) for each in numbers) else np
-    return xp.stack(xp.divmod(xp.asarray(numbers, np.int32), _DIGIT), -1).astype(np.float32)
+def _digits(values: list[Any]) -> Any:
+    xp = jnp if any(isinstance(each, jax.Array) for each in values) else np
+    return xp.stack(xp.divmod(xp.asarray(values, np.int32), _DIGIT), -1).astype(np.float32)
 
 
 def _numbers(handle: Any) -> Any:

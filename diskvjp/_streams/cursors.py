@@ -85,11 +85,27 @@ class _Cursor:
         self._first_row: int | None = None
         self._course: Any = None
         self._depth = 1
+        item_bytes = max(dtype.itemsize, source.dtype.itemsize)
+        self._block_bytes = source.block_rows * math.prod(source.shape[1:]) * item_bytes
 
     def read(self, rows: np.ndarray, into: np.ndarray, is_last: bool) -> bool:
         """Fill `into`. Return whether more requests are likely."""
+        rows = np.clip(rows, 0, self._source.shape[0] - 1)
+        # Rows that lie far apart need many more bytes than they have, so they go in batches.
+        room_bytes = self._limits.buffer_bytes or 2 * max(_AHEAD_BYTES, into.nbytes)
+        most_blocks = max(1, room_bytes // (2 * self._block_bytes)) + 1
+        changes = np.flatnonzero(np.diff(rows // self._source.block_rows)) + 1
+        if len(np.unique(rows[[0, *changes]] // self._source.block_rows)) <= most_blocks:
+            changes = changes[:0]
+        edges = [0, *changes[most_blocks - 1 :: most_blocks].tolist(), len(rows)]
+        for start, stop in itertools.pairwise(edges):
+            goes_on = self._read_batch(
+                rows[start:stop], into[start:stop], is_last and stop == len(rows)
+            )
+        return goes_on
+
+    def _read_batch(self, rows: np.ndarray, into: np.ndarray, is_last: bool) -> bool:
         source = self._source
-        rows = np.clip(rows, 0, source.shape[0] - 1)
         blocks, offsets = np.divmod(rows, source.block_rows)
         first, wanted = int(rows.min()), np.unique(blocks).tolist()
         moved = 0 if self._first_row is None or is_last else first - self._first_row
@@ -110,8 +126,7 @@ class _Cursor:
 
     def _hold(self, wanted: list[int], shift: int) -> None:
         """The depth grows while guesses are right, so that jumping about wastes little."""
-        source = self._source
-        block_bytes = source.block_rows * math.prod(source.shape[1:]) * self._dtype.itemsize
+        source, block_bytes = self._source, self._block_bytes
         if self._limits.buffer_bytes is None:
             most = len(wanted) + max(len(wanted), _AHEAD_BYTES // block_bytes)
         else:

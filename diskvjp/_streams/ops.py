@@ -18,7 +18,7 @@ from .._tracing.staged import Axis, memoized
 from .._tracing.traits import Traits
 from .._tracing.trees import Mask, Tree, moved_to, nothing_of
 from .cursors import Limits, Reader
-from .targets import Target, Writer
+from .targets import Target, Writer, drain
 
 _FLAG = jax.core.ShapedArray((), np.bool_)
 
@@ -114,15 +114,12 @@ class Delivery(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Put(Op):
-    """Writes a `Delivery`, or one for each of many steps. Its result is of no use.
+    """Writes a `Delivery`, and waits until it is in the target. Its result is of no use.
 
-    Attributes:
-        last_row: The call that delivers this row waits until all frames are in the target.
-        is_whole: It is a `write_stream` that no pass has touched: its one argument is all values.
+    It `is_whole` if it is a `write_stream` that no pass has touched, whose argument is all values.
     """
 
     target: Target
-    last_row: int
     limits: Limits
     traits: Traits
     is_whole: bool = False
@@ -137,26 +134,30 @@ class Put(Op):
         if not self.traits.effects:
             return jnp.bool_(False)
         delivery = Delivery(np.int32(0), given, np.True_) if self.is_whole else given
-        writer, (rows, frames, counts) = Writer(self.target, self.limits), delivery
-        if not jnp.ndim(rows):
-            rows, frames, counts = (jnp.expand_dims(each, 0) for each in delivery)
+        stacked = jax.tree.map(lambda each: jnp.expand_dims(each, 0), delivery)
+        return self.window(stacked, jnp.bool_(True), self.limits)
 
-        def put(shard: Any, rows: Any, counts: Any, frames: Any) -> Sequence[Any]:
-            due = np.flatnonzero(counts) if shard == 0 else ()
-            for at in due:
-                writer.put(int(rows[at]), frames[at])
-            if len(due) and self.last_row in rows[due]:
-                writer.finish()
+    def window(self, deliveries: Delivery, is_last: jax.Array, limits: Limits) -> jax.Array:
+        """Queue the deliveries of many steps. Only the last call waits for them all."""
+        writer, (rows, frames, counts) = Writer(self.target, limits), deliveries
+
+        def put(shard: Any, rows: Any, counts: Any, is_last: Any, frames: Any) -> Sequence[Any]:
+            if shard == 0:
+                for at in np.flatnonzero(counts):
+                    writer.put(int(rows[at]), frames[at])
+                if is_last:
+                    writer.finish()
             return (np.True_,)
 
         frames = moved_to(frames, jax.memory.Space.Device)
         kind = _undivided(jax.core.ShapedArray(frames.shape, frames.dtype), frames)
-        return kind.send(put, [_FLAG], [rows, counts], frames)[0]
+        return kind.send(put, [_FLAG], [rows, counts, is_last], frames)[0]
 
     def run_eagerly(self, *args: Tree) -> Tree:
         if not self.is_whole:
             return super().run_eagerly(*args)
         if self.traits.effects:
+            drain()
             self.target.write(0, np.asarray(*args), self.limits)
             self.target.flush(self.limits)
         return jnp.bool_(True)
@@ -175,6 +176,22 @@ class Put(Op):
     @memoized
     def muted(self) -> Op:
         return dataclasses.replace(self, traits=Traits(x64=self.traits.x64))
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class PutWindow(Op):
+    """`put.window` as an operation, whose effect keeps JAX from dropping the call."""
+
+    put: Put
+    limits: Limits
+
+    out_types = _FLAG
+
+    def __post_init__(self) -> None:
+        vars(self)["traits"] = self.put.traits
+
+    def run(self, deliveries: Delivery, is_last: jax.Array) -> jax.Array:
+        return self.put.window(deliveries, is_last, self.limits)
 
 
 def writing_traits() -> Traits:

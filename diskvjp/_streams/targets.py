@@ -22,6 +22,8 @@ class _Shared:
 
     def __init__(self) -> None:
         self.workers = Workers(threading.RLock(), 1, on_idle=lambda: None)
+        self.lock = threading.RLock()
+        self.latest: weakref.WeakValueDictionary[int, Writer] = weakref.WeakValueDictionary()
         self.writers: weakref.WeakSet[Writer] = weakref.WeakSet()
 
 
@@ -69,14 +71,17 @@ class Writer:
     def __init__(self, target: Target, limits: Limits) -> None:
         self._target, self._limits = target, limits
         self._block_rows = arrays.block_rows(target.array, target.axis, for_writing=True)
-        self._lock = threading.RLock()
         self._block, self._waiting = 0, dict[int, np.ndarray]()
         self._queued: collections.deque[tuple[Future[None], int]] = collections.deque()
         _shared.writers.add(self)
 
     def put(self, start: int, frames: np.ndarray) -> None:
         """Queue frames, which the caller may change as soon as this returns."""
-        with self._lock:
+        with _shared.lock:
+            # What another has left, perhaps in a computation that failed, must not come after this.
+            if (other := _shared.latest.get(id(self._target.array), self)) is not self:
+                other._send()
+            _shared.latest[id(self._target.array)] = self
             while len(frames):
                 block, offset = divmod(start, self._block_rows)
                 if block != self._block:
@@ -87,7 +92,7 @@ class Writer:
 
     def finish(self) -> None:
         """Return once all frames are in the target, or raise."""
-        with self._lock:
+        with _shared.lock:
             if self._waiting or self._queued:
                 self._send()
                 self._queued.append(

@@ -1,6 +1,7 @@
 """Files as people have them, as sources and as targets."""
 
 import functools
+import tracemalloc
 
 import h5py
 import jax
@@ -146,6 +147,20 @@ def test_a_chunk_is_decoded_once_in_each_sweep(store, chunk):
     source = Watched(chunks=(chunk, 4, 2))
     check(store, source)
     assert np.bincount(source.rows).tolist() == [2] * len(DATA)
+
+
+def test_a_strided_stream_keeps_to_buffer_bytes():
+    data = np.random.default_rng(0).random((4000, 1024), np.float32)
+    with diskvjp.open_store("memory://", buffer_bytes="1MiB") as store:
+        scan = functools.partial(diskvjp.scan_with_disk_residuals, store=store)
+        total = jax.jit(lambda xs: scan(lambda c, x: (c + x, None), jnp.zeros(1024), xs)[0])
+        strided = diskvjp.stream(zarr.create_array({}, data=data, chunks=(40, 1024)))[::-80]
+        assert_close(total(strided), data[::-80].sum(0))
+        tracemalloc.start()
+        total(strided).block_until_ready()
+        peak_bytes = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert peak_bytes < data.nbytes / 8
 
 
 @pytest.mark.filterwarnings("ignore:Requests to the store")

@@ -1,6 +1,7 @@
 """Streams in the place of whole arrays under `offload`, and `write_stream`."""
 
 import functools
+from unittest import mock
 
 import diffrax
 import jax
@@ -11,6 +12,7 @@ from checks import PARAMS, assert_close, temporary_bytes, uses
 from jax import lax
 
 import diskvjp
+from diskvjp._streams import arrays
 
 STEPS = 24
 RANDOM = np.random.default_rng(0)
@@ -71,6 +73,7 @@ LOSSES = {
     ).sum(),
     "sensors": lambda p, f, o: jnp.abs(jnp.fft.rfft(run(p, f)[:, 0] - o[:, 1])).sum(),
     "scaled": lambda p, f, o: (((run(p, f) - o) / o.std(0)) ** 2).sum(),
+    "a window": lambda p, f, o: with_gaps(p, f[:20], lax.dynamic_slice_in_dim(o, p.argmax(), 20)),
     "repeated": lambda p, f, o: (run(p, jnp.repeat(f, 3, 0))[2::3] * o).sum(),
     "diffrax": with_diffrax,
     "intervals": in_intervals,
@@ -94,6 +97,9 @@ def test_streams_may_be_closed_over_or_go_to_a_disk_loop(store):
     with uses(store):
         closed = diskvjp.offload(lambda p: with_gaps(p, forcing, observed), store=store)
         assert_close(jax.grad(closed)(PARAMS), expected)
+    masked = lambda p, o: jnp.where(o != OBSERVED[2, 1], run(p, FORCING) - o, 0).sum()
+    observed = diskvjp.stream(OBSERVED)
+    assert_close(diskvjp.offload(lambda p: masked(p, observed))(PARAMS), masked(PARAMS, OBSERVED))
     scan = functools.partial(diskvjp.scan_with_disk_residuals, store=store)
     loss = lambda p, f, o, scan=scan: (run(p, f, scan) * o).sum()
     with uses(store):
@@ -200,6 +206,28 @@ def test_a_failed_write_is_an_error_of_the_computation(store):
         jax.block_until_ready(loss(PARAMS))
     target.fails_at = None
     loss(PARAMS)
+    store.flush()
+    assert_close(target.values.astype(np.float32), run(PARAMS, FORCING))
+
+
+def test_frames_left_by_a_failed_call_do_not_overwrite_a_later_one(store):
+    class Broken(Target):
+        chunks = (2, 3)
+
+        def __getitem__(self, rows):
+            if rows.stop > STEPS // 2:
+                raise PermissionError
+            return self.values[rows]
+
+    target = Target(FORCING.shape)
+    write = lambda p, forcing: diskvjp.write_stream(target, run(p, forcing))
+    first, second = (diskvjp.offload(write, segment_length=n, store=store) for n in (4, 5))
+    with mock.patch.object(arrays, "_LEAST_BLOCK_BYTES", 1):
+        broken = diskvjp.stream(Broken(FORCING.shape))
+    with pytest.raises(Exception, match="Reading frames"):
+        first(PARAMS, broken)
+        jax.effects_barrier()
+    second(PARAMS, FORCING)
     store.flush()
     assert_close(target.values.astype(np.float32), run(PARAMS, FORCING))
 

@@ -260,6 +260,7 @@ def rebuild(eqn: JaxprEqn, args: Sequence[Any], run: Callable[..., Sequence[Any]
 
     It goes through JAX's public functions, so `run` may close over new constants, and sees the
     axis names and the mesh that the jaxpr was traced with. Any other equation is applied as it is.
+    A `shard_map` may be given all its arguments several times over.
     """
     kind, params, loop = kind_of(eqn), _spelling(eqn)[1], as_loop(eqn)
     inside = lambda value: lambda *args: tuple(run(_closed(value), *args))
@@ -286,7 +287,7 @@ def rebuild(eqn: JaxprEqn, args: Sequence[Any], run: Callable[..., Sequence[Any]
             return jax.shard_map(
                 inside(params["jaxpr"]),
                 mesh=params["mesh"],
-                in_specs=tuple(params["in_specs"]),
+                in_specs=tuple(params["in_specs"]) * (len(args) // max(1, len(eqn.invars))),
                 out_specs=tuple(params["out_specs"]),
                 axis_names=params["newly_manual_axes"],
                 check_vma=params["check_vma"],
@@ -319,11 +320,12 @@ def at_line_of(eqn: JaxprEqn) -> Any:
 
 
 def source_of(eqn: JaxprEqn) -> str:
-    """Return `"file.py:12"`, the last line outside JAX and diskvjp that led to it, or here."""
+    """Return `"file.py:12"`, the last line that led to it, or here, outside JAX and its tools."""
+    is_tool = lambda frame: frame.startswith(_OUR_FOLDER) or f"{os.sep}equinox{os.sep}" in frame
     for info in (eqn.source_info, source_info_util.current()):
-        for frame in reversed(source_info_util.summarize(info, 24).splitlines()):
+        for frame in reversed(source_info_util.summarize(info, 48).splitlines()):
             found = re.fullmatch(r"(.*?):(\d+)(:\d+)? \(.*\)", frame)
-            if found and not frame.startswith(_OUR_FOLDER):
+            if found and not is_tool(frame):
                 return f"{os.path.basename(found[1])}:{found[2]}"
     return "an unknown line"
 
