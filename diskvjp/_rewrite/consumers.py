@@ -94,7 +94,7 @@ def _what_to_keep(function: Staged, trajectory: Trajectory) -> dict[Var, Accumul
 
 
 def _streams_in(way: Accumulator, trajectory: Trajectory) -> list[Frames]:
-    leaves = (leaf for piece in way.pieces for leaf in piece.leaves if leaf.span)
+    leaves = (leaf for piece in way.pieces for leaf in piece.leaves)
     streams = trajectory.framer.streams
     return [leaf for leaf in leaves if isinstance(leaf.var, Var) and leaf.var in streams]
 

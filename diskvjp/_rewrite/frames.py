@@ -1,5 +1,6 @@
 """Works out how to make an array a frame at a time, by following its rows back through a jaxpr."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -14,7 +15,7 @@ from jax.lax import scan
 from .._streams.ops import Rows, Whole, is_op
 from .._tracing import compat
 from .._tracing.compat import Kind
-from .._tracing.interpreter import inlined, staged_of
+from .._tracing.interpreter import Values, inlined, staged_of
 from .._tracing.jaxprs import all_equations, op_of, variables
 from .._tracing.primitives import FUSIBLE, REDUCTIONS
 from .._tracing.staged import Staged, stage
@@ -26,6 +27,7 @@ from .spans import MixesError, Recipe, Span, StraddlesError, recipe_for
 # An array is worth a rewrite if it is large, or would be with some more steps.
 _LARGE_BYTES = 2**16
 _LARGE_ROW_BYTES = 32
+_MOST_PARTS = 3
 
 _serial_numbers = itertools.count()
 
@@ -124,11 +126,37 @@ class Framer:
                 raise MixesError
             return Frames(var, span) if var in self._stacks else self.made(var, span)
         if span and var in self._makers and self.matters(var, span.axis, span.width):
-            try:
-                return self.made(var, span)
-            except (MixesError, StraddlesError):
-                pass
+            with contextlib.suppress(MixesError):
+                return self._made_in_parts(var, span, _MOST_PARTS)
         return Frames(var, span)
+
+    def _made_in_parts(self, var: Var, span: Span, most: int) -> Frames:
+        """Where frames are made in several ways, as after padding, make one of each and choose."""
+        try:
+            return self.made(var, span)
+        except StraddlesError as error:
+            if most == 1:
+                raise MixesError from None
+            first, rest = span.split(error.at)
+        parts = self._made_in_parts(var, first, 1), self._made_in_parts(var, rest, most - 1)
+        read = list(
+            dict.fromkeys(v for part in parts for v in variables(x.var for x in part.leaves))
+        )
+        if any(each in self._stacks for each in read):
+            raise MixesError
+
+        def make(index: Any, *wholes: Any) -> Any:
+            given = Values(zip(read, wholes, strict=True))
+            frame = lambda part, at: evaluate(
+                [part], at, lambda leaf: rows_of(given.read(leaf.var), leaf.span, at)
+            )[0]
+            early = frame(parts[0], jnp.clip(index, 0, first.count - 1))
+            late = frame(parts[1], jnp.clip(index - first.count, 0, rest.count - 1))
+            return jnp.where(index < first.count, early, late)
+
+        return Frames(
+            var, span, make, tuple(self.frames(each, None) for each in read), self._makers[var][0]
+        )
 
 
 class _BodyFramer(Framer):

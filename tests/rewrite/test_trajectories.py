@@ -68,6 +68,7 @@ FLAT = {
     "a table, indexed": lambda p, d: lax.fori_loop(
         0, STEPS, functools.partial(lambda table, i, u: jnp.sin(u + table[i]), jnp.exp(d * p)), p
     ).sum(),
+    "padded xs": lambda p, d: rollout(p, jnp.pad(d[:30] * p, ((3, 7), (0, 0))))[-1].sum(),
     "repeated": lambda p, d: rollout(p, jnp.repeat(d[:10] * p, 4, 0))[-1].sum(),
     "two layers": lambda p, d: (rollout(p / 2, jnp.tanh(rollout(p) @ MATRIX)) * d).sum(),
     "twins": lambda p, d: ((rollout(p) - rollout(d[0] / 9 + 1)) ** 2).sum(),

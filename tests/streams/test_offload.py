@@ -74,7 +74,9 @@ LOSSES = {
     "sensors": lambda p, f, o: jnp.abs(jnp.fft.rfft(run(p, f)[:, 0] - o[:, 1])).sum(),
     "scaled": lambda p, f, o: (((run(p, f) - o) / o.std(0)) ** 2).sum(),
     "a window": lambda p, f, o: with_gaps(p, f[:20], lax.dynamic_slice_in_dim(o, p.argmax(), 20)),
-    "repeated": lambda p, f, o: (run(p, jnp.repeat(f, 3, 0))[2::3] * o).sum(),
+    "repeated": lambda p, f, o: (
+        run(p, jnp.concatenate([p[None], jnp.repeat(f, 3, 0)]))[3::3] * o
+    ).sum(),
     "diffrax": with_diffrax,
     "intervals": in_intervals,
     "by index": by_index,
