@@ -8,6 +8,7 @@ folder `seismic`, and are plain JAX: all that diskvjp adds is the choice of `sca
 import argparse
 import functools
 import math
+import os
 import sys
 import time
 from pathlib import Path
@@ -19,14 +20,13 @@ from seismic.survey import make_survey
 
 import diskvjp
 
-BASELINES = {"lax.scan": jax.lax.scan, "nested jax.checkpoint": wave.checkpointed_scan}
-
 
 def run(survey, store, args):
     corners = [survey.frequency / 2, survey.frequency] if args.bands is None else args.bands
     bands = inversion.make_bands(corners, args.iterations, survey.grid.dt)
     shots, steps, (width, depth) = len(survey.sources), len(survey.wavelet), survey.true.shape
     print(f"{width} x {depth} cells, {shots} shots of {steps:,} steps; records go to {store}")
+    print(f"--sample-every can be up to {survey.longest_sampling} without aliasing")
     observed, first = (
         inversion.simulate(survey, model, survey.wavelet)[0]
         for model in (survey.true, survey.start)
@@ -38,11 +38,14 @@ def run(survey, store, args):
         )
 
     padded = np.pad(survey.true, survey.grid.margins)
-    budget = args.memory or 64 * padded.nbytes * args.batch
-    options = {"strategy": args.strategy, "memory": budget, "compression": args.compression}
-    if args.sample_every:
-        options["sample_every"] = args.sample_every
-    scan = functools.partial(diskvjp.scan_with_disk_residuals, store=store, **options)
+    scan = functools.partial(
+        diskvjp.scan_with_disk_residuals,
+        store=store,
+        strategy=args.strategy,
+        memory=args.memory or 64 * padded.nbytes * args.batch,
+        compression=args.compression,
+        sample_every=args.sample_every,
+    )
     on_disk = inversion.make_gradient(survey.grid, scan)
     memory = working_memory(on_disk, first_shots(survey, observed, args.batch))
 
@@ -60,13 +63,18 @@ def run(survey, store, args):
     print(f"peak memory of this process, measured: {peak_process_memory()}")
     print(f"records written: {stats.records_written:,} ({mebibytes(stats.bytes_written)} in all)")
     print(f"picture: {args.output}")
+    if args.resume:
+        print("progress stays in the store until: diskvjp clean STORE --resume NAME")
     print(f"gradient's working memory, by XLA's analysis: {memory}")
     compare(survey, on_disk, first_shots(survey, observed, 1), args.check)
 
 
 def compare(survey, on_disk, one_shot, check):
     """Set plain JAX beside diskvjp. It takes one shot at a time, which needs the least memory."""
-    others = {name: inversion.make_gradient(survey.grid, scan) for name, scan in BASELINES.items()}
+    others = {"lax.scan": inversion.make_gradient(survey.grid, jax.lax.scan)}
+    if check:
+        nested = inversion.make_gradient(survey.grid, wave.checkpointed_scan)
+        others["nested jax.checkpoint"] = nested
     for name, gradient in others.items():
         print(f"the same with {name}, one shot at a time: {working_memory(gradient, one_shot)}")
     if not check:
@@ -148,7 +156,7 @@ def make_parser():
     add("--resume", metavar="NAME", help="catch up with a killed run of this name")
     add("--resume-every", metavar="DURATION", help="how often to save progress, such as 5min")
     add = parser.add_argument
-    add("--check", action="store_true", help="run one shot's gradient in plain JAX, and compare")
+    add("--check", action="store_true", help="compare with lax.scan and nested checkpoints")
     add("--output", type=Path, default="fwi.png", help="the picture (default: %(default)s)")
     add("--save", type=Path, metavar="FILE", help="the recovered model, in any format above")
     add("--quick", action="store_true", help="a coarser grid, 2 shots and 4 iterations")
@@ -202,10 +210,9 @@ def store_from(args):
         if args.resume_every:
             raise ValueError("--resume-every goes with --resume.")
         return diskvjp.use_store(args.store)
-    if not args.store:
+    if not (uri := args.store or os.environ.get("DISKVJP_STORE")):
         raise ValueError("--resume needs a --store that outlasts this run.")
-    every = {"resume_every": args.resume_every} if args.resume_every else {}
-    return diskvjp.open_store(args.store, resume=args.resume, **every)
+    return diskvjp.open_store(uri, resume=args.resume, resume_every=args.resume_every)
 
 
 def main():

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import xarray
 from matplotlib.image import imread
 from seismic.models import read_model
 
@@ -90,7 +91,8 @@ def test_fwi_recovers_its_own_model(run, tmp_path):
 def test_fwi_reads_velocity_files_and_writes_to_zarr(run, tmp_path):
     write_velocities(tmp_path)
     files = "--velocity true.bin --start start.bin --shape 64 40 --spacing 10 --output block.png"
-    options = "--strategy residuals --compression zstd --bands 6 --batch 2 --save found.sgy"
+    files += " --save found.sgy"
+    options = "--strategy residuals --compression zstd --bands 6 --batch 2 --sample-every 3"
     report = run("fwi.py", *files.split(), *options.split(), store="records.zarr")
     assert re.search(r"zarr://.*records\.zarr", report.text)
     assert "32 x 20 cells" in report.text
@@ -108,6 +110,27 @@ def test_fwi_on_s3(run, s3):
     assert report.ratio("misfit") < 0.3
     assert s3.uri in report.text
     assert s3.keys() == []
+
+
+@pytest.fixture
+def run_here(tmp_path, monkeypatch, capsys):
+    """Runs an example in this process, which spares the imports."""
+
+    def run_here(name, args):
+        monkeypatch.chdir(tmp_path)
+        argv = [name, "--quick", "--store", str(tmp_path / "store"), *args.split()]
+        monkeypatch.setattr(sys, "argv", argv)
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return Report(capsys.readouterr().out)
+
+    return run_here
+
+
+def test_fwi_resumes(run_here, tmp_path):
+    args = "--stride 2 --iterations 2 --resume job --resume-every 1min --save"
+    first, second = (run_here("fwi.py", f"{args} {name}") for name in ("first.vp", "second.vp"))
+    assert first["records written"][0] > second["records written"][0] == 0
+    assert (tmp_path / "first.vp").read_bytes() == (tmp_path / "second.vp").read_bytes()
 
 
 @pytest.mark.parametrize(
@@ -136,14 +159,11 @@ def test_fwi_on_s3(run, s3):
         ("--memory 1KiB", "needs at least"),
     ],
 )
-def test_fwi_explains_bad_input(args, message, tmp_path, monkeypatch, capsys):
+def test_fwi_explains_bad_input(args, message, run_here, tmp_path, capsys):
     write_velocities(tmp_path)
     np.zeros((8, 8), "<f4").tofile(tmp_path / "zeros.bin")
-    monkeypatch.chdir(tmp_path)
-    argv = ["fwi.py", "--quick", "--store", str(tmp_path / "store"), *args.split()]
-    monkeypatch.setattr(sys, "argv", argv)
     with pytest.raises(SystemExit, match="2"):
-        runpy.run_path(str(EXAMPLES / "fwi.py"), run_name="__main__")
+        run_here("fwi.py", args)
     assert re.search(f"error: .*{message}", capsys.readouterr().err)
 
 
@@ -166,9 +186,23 @@ def test_four_d_var(run, tmp_path):
     report = run("four_d_var.py")
     assert report["relative error"][0] < 1e-4
     assert report.ratio("cost") < 0.1
-    assert report.ratio("vorticity's error") < 0.9
+    assert report.ratio("vorticity's error") < 0.3
     assert report.memory_ratio() < 0.5
     assert_is_picture(tmp_path / "four_d_var.png")
+    dataset = xarray.open_zarr(tmp_path / "four_d_var_quick.zarr", chunks=None)
+    assert dataset.observed[20].isnull().all() and dataset.observed[0].notnull().any()
+    errors = np.sqrt(np.mean((dataset.analysis - dataset.truth).values ** 2, axis=(1, 2)))
+    assert errors[0] == pytest.approx(report["vorticity's error"][1], abs=0.01)
+    assert errors.max() < 0.5
+
+
+def test_four_d_var_leaves_a_dataset_that_it_cannot_use(run_here, tmp_path, capsys):
+    theirs = xarray.Dataset({"forcing": ("time", np.arange(3.0))})
+    theirs.to_zarr(tmp_path / "theirs.zarr", zarr_format=2)
+    with pytest.raises(SystemExit, match="2"):
+        run_here("four_d_var.py", "--dataset theirs.zarr")
+    assert "needs a variable 'forcing' with the dimensions" in capsys.readouterr().err
+    assert xarray.open_zarr(tmp_path / "theirs.zarr", chunks=None).identical(theirs)
 
 
 def test_sharded_wave(run):

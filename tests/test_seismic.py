@@ -62,7 +62,7 @@ def test_waves_die_out_at_the_longest_time_step(free_surface, order):
 
 @pytest.fixture(scope="module")
 def problem():
-    survey = make_survey(MODEL, shots=3, seconds=0.6, free_surface=True)
+    survey = make_survey(MODEL, shots=3, free_surface=True)
     observed, _ = inversion.simulate(survey, survey.true, survey.wavelet)
     return survey, observed, inversion.make_gradient(survey.grid, jax.lax.scan)
 
@@ -90,6 +90,16 @@ def test_batches_on_disk_and_checkpoints_give_the_same_gradient(problem, store):
     for other in (batched, nested):
         assert other[0] == pytest.approx(value, rel=1e-4)
         assert_close(other[1] / np.abs(gradient).max(), gradient / np.abs(gradient).max())
+
+
+def test_sampling_within_the_printed_limit_keeps_the_gradient(problem, store):
+    survey, _, plain = problem
+    options = {"store": store, "sample_every": survey.longest_sampling}
+    on_disk = functools.partial(diskvjp.scan_with_disk_residuals, **options)
+    with uses(store):
+        sampled = total(problem, inversion.make_gradient(survey.grid, on_disk))[1]
+    assert survey.longest_sampling > 4
+    assert 0 < relative_error(sampled, total(problem, plain)[1]) < 0.01
 
 
 def test_a_filtered_wavelet_gives_the_filtered_gathers(problem):

@@ -25,6 +25,11 @@ class Survey:
     wavelet: np.ndarray
     sources: np.ndarray
 
+    @property
+    def longest_sampling(self):
+        """The most steps between snapshots that still gives two to the shortest period."""
+        return max(1, int(1 / (2 * BANDWIDTH * self.frequency * self.grid.dt)))
+
 
 def ricker(frequency, dt, steps):
     phase = (np.pi * (frequency * dt * np.arange(steps) - 1.2)) ** 2
