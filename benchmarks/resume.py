@@ -47,7 +47,8 @@ def run_example(folder: Path, name: str, most_segments: int = 0) -> int:
     command = [sys.executable, "-m", __name__, most_segments, "--quick", "--iterations=8"]
     command += [f"--store={folder}", f"--resume={name}", f"--save={folder / name}.npy"]
     command += [f"--output={folder / name}.png"]
-    process = subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, text=True)
+    env = os.environ | {"TQDM_DISABLE": "1"}
+    process = subprocess.run(list(map(str, command)), env=env, stdout=subprocess.PIPE, text=True)
     if process.returncode != (-signal.SIGKILL if most_segments else 0):
         raise SystemExit(f"The example ended with status {process.returncode}.")
     return int(process.stdout.split()[-1])

@@ -1,6 +1,7 @@
 """Damage and rivals cost time, and never change a gradient."""
 
 import concurrent.futures
+import contextlib
 import itertools
 import os
 import warnings
@@ -12,6 +13,7 @@ from checks import PARAMS, assert_close, assert_same_bits, loss_through, plain_g
 
 import diskvjp
 from diskvjp._backends.jobs import sealed
+from diskvjp._backends.local import LocalFolder
 
 from .jobs import backward, disk_scan, expected, forward, gradient, only_results
 
@@ -46,6 +48,38 @@ def test_each_file_is_spoiled_in_each_way(job, moment):
         falls.add(again.segments - unspoiled)
     assert len(falls) > 2
     assert 1 in falls or "result" in moment
+
+
+@pytest.mark.parametrize("warning", ["ignore", "error"])
+def test_each_write_fails_once(job, monkeypatch, warning):
+    """As an error, the warning ends the sweep, and the next call has to take over."""
+    write, countdown = LocalFolder.write, [0]
+
+    def failing(folder, path, *pieces):
+        countdown[0] -= 1
+        write(folder, path, *(pieces if countdown[0] else [b"half"]))
+        if not countdown[0]:
+            raise OSError("injected fault")
+
+    def twice_if_need_be(nth):
+        countdown[0] = nth
+        with warnings.catch_warnings(action=warning), contextlib.suppress(Exception):
+            return jax.block_until_ready(gradient(PARAMS))
+        assert warning == "error"
+        return gradient(PARAMS)
+
+    monkeypatch.setattr(LocalFolder, "write", failing)
+    for nth in itertools.count(1):
+        job.restore({})
+        with warnings.catch_warnings(action="ignore"):
+            run = job.run(twice_if_need_be, nth)
+        assert_close(run.results, expected(PARAMS))
+        files = job.files()
+        assert only_results(files)
+        assert run.stats.bytes_stored == sum(len(files[f]) for f in files if "shard" in str(f))
+        if countdown[0] > 0:
+            break
+    assert nth > 20
 
 
 def test_files_that_are_swapped(job):
