@@ -77,12 +77,16 @@ def current_site() -> Site:
     return Site(program, most_runs)
 
 
-def collect(store: OpenStore, starting: Site | None, of_job: Recordings | None = None) -> None:
-    """Free what can be, before a sweep at `starting`, or between computations."""
+def collect(
+    store: OpenStore, starting: Site | None, signature: Any = None, of_job: Recordings | None = None
+) -> None:
+    """Free what can be, before a sweep of `signature` at `starting`, or between computations."""
     table = of_job or store.runs
     idle: dict[Any, list[SweepRun]] = collections.defaultdict(list)
     for run in table.idle():
-        idle[run.site].append(run)
+        # Another shard of this site may be ahead, and sees to its own runs.
+        if run.site is not starting or run.signature == signature:
+            idle[run.site, run.signature].append(run)
     threads = _other_threads(starting is not None)
     found_alive = _stores.setdefault(store, 0) if starting else 0
     suspects = sum(len(_beyond(runs, starting, threads, False)) for runs in idle.values())

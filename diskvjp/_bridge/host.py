@@ -107,7 +107,7 @@ class HostSweep:
         rows = None if total_rows is None else int(total_rows)
         row_bytes = self.local_shards * self.layout.size_bytes / self.rows
         self._has_replayed, self._has_had_run = self._has_had_run, True
-        collect(self._store, self.site)
+        collect(self._store, self.site, self.signature)
         self._run = self._runs.begin(
             self.layout,
             self.signature,

@@ -170,7 +170,7 @@ class ResumableSweep(HostSweep):
         assert self._job is not None
         self._source, self._run = journal, journal.records.run
         self._recordings.withdraw(journal.sweep)
-        collect(self._store, self.site, self._recordings)
+        collect(self._store, self.site, self.signature, self._recordings)
         if journal.position == FINISHED:
             return
         rows, kept = self.total_rows, len(self._run.records)

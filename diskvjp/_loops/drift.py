@@ -26,13 +26,20 @@ _LOSSY_TOLERANCE = 0.3
 _ROUNDINGS = 30
 
 
-def signature_of(carry: Tree) -> jax.Array:
-    """Sum, over the largest leaves, the log of the norm and the cosine with a random direction."""
-    total = jnp.float32(0)
+def signature_of(carry: Tree, loop: Loop) -> jax.Array:
+    """Sum, over the largest leaves, the log of the norm and the cosine with a random direction.
+
+    Lossy compression swamps a leaf that is still nearly zero, so then the leaves count as one.
+    """
+    squares, alongs = [], []
     for leaf in map(_thinned, _largest(carry)):
         x = (leaf.real + leaf.imag if jnp.iscomplexobj(leaf) else leaf).astype(np.float32)
-        norm = jnp.sqrt(jnp.sum(x * x))
-        along = jnp.sum(jnp.where(_scrambled_positions(x) >= np.uint32(2**31), x, -x))
+        squares.append(jnp.sum(x * x))
+        alongs.append(jnp.sum(jnp.where(_scrambled_positions(x) >= np.uint32(2**31), x, -x)))
+    if squares and loop.options.compression in LOSSY:
+        squares, alongs = [sum(squares[1:], squares[0])], [sum(alongs[1:], alongs[0])]
+    total = jnp.float32(0)
+    for norm, along in zip(map(jnp.sqrt, squares), alongs):
         total += jnp.where(norm > 0, jnp.log(norm) + along / norm, 0)
     return total
 

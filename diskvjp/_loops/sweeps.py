@@ -401,7 +401,7 @@ class Sweeps:
     def _signature(self, carry: Tree) -> jax.Array:
         if not self._writes_carries:
             return jnp.float32(0)
-        return as_uniform(signature_of(keep(carry, self._parts.needed)))
+        return as_uniform(signature_of(keep(carry, self._parts.needed), self._loop))
 
     def _digest(self) -> jax.Array:
         is_needed = self._writes_carries and self._lanes
