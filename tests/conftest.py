@@ -35,8 +35,21 @@ def pytest_collection_modifyitems(config, items):
         dropped.update(with_the_other_strategy(items))
     if not config.getoption("slow"):
         dropped.update(item for item in items if item.get_closest_marker("slow"))
+        dropped.update(every_second_case(items))
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]
+
+
+def every_second_case(items):
+    """Yield half of the cases of each test marked `half_slow`, with all their strategies."""
+    tests = collections.defaultdict(lambda: collections.defaultdict(list))
+    for item in items:
+        if item.get_closest_marker("half_slow"):
+            others = {**item.callspec.params, "strategy": None}
+            tests[item.path, item.originalname][repr(others)].append(item)
+    for cases in tests.values():
+        for twins in list(cases.values())[1::2]:
+            yield from twins
 
 
 def with_the_other_strategy(items):

@@ -88,6 +88,7 @@ def test_fwi_recovers_its_own_model(run, tmp_path):
     assert_is_picture(tmp_path / "fwi.png")
 
 
+@pytest.mark.slow
 def test_fwi_reads_velocity_files_and_writes_to_zarr(run, tmp_path):
     write_velocities(tmp_path)
     files = "--velocity true.bin --start start.bin --shape 64 40 --spacing 10 --output block.png"
@@ -105,6 +106,7 @@ def test_fwi_reads_velocity_files_and_writes_to_zarr(run, tmp_path):
     assert error == pytest.approx(report["velocity error"][1], abs=0.1)
 
 
+@pytest.mark.slow
 def test_fwi_on_s3(run, s3):
     report = run("fwi.py", "--free-surface", store=s3.uri, env=s3.env)
     assert report.ratio("misfit") < 0.3
@@ -126,6 +128,7 @@ def run_here(tmp_path, monkeypatch, capsys):
     return run_here
 
 
+@pytest.mark.slow
 def test_fwi_resumes(run_here, tmp_path):
     args = "--stride 2 --iterations 2 --resume job --resume-every 1min --save"
     first, second = (run_here("fwi.py", f"{args} {name}") for name in ("first.vp", "second.vp"))
@@ -175,6 +178,7 @@ def test_custom_vjp(run):
     assert report.memory_ratio() < 0.2
 
 
+@pytest.mark.slow
 def test_adaptive_ode(run):
     report = run("adaptive_ode.py")
     assert report["relative error"][0] < 1e-10

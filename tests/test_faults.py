@@ -192,7 +192,7 @@ def with_quota(folder, records, **settings):
 
 def test_a_full_quota_evicts_idle_runs(tmp_path):
     with with_quota(tmp_path, 3) as store:
-        jax.block_until_ready(jax.vjp(loss_in(store), PARAMS))
+        _alive = jax.block_until_ready(jax.vjp(loss_in(store), PARAMS))
         store.flush()
         assert_close(jax.grad(loss_in(store))(PARAMS), plain_gradient())
         assert (settled(store).evictions, store.stats().replays) == (1, 0)
@@ -242,6 +242,7 @@ def test_an_aborted_sweep_does_not_block_the_store(limit, tmp_path):
         assert_close(jax.grad(loss_in(store, strategy="carries"))(PARAMS), plain_gradient())
 
 
+@pytest.mark.slow
 def test_soak(tmp_path):
     rng, outcomes, memory = random.Random(0), {"right": 0, "error": 0}, []
 

@@ -181,7 +181,10 @@ OPTIMISERS = {
 def test_a_line_search_leaves_at_most_three_gradients_runs(name, shots, most_runs):
     store = diskvjp.open_store("memory://")
     scan = functools.partial(diskvjp.scan_with_disk_residuals, store=store, strategy="residuals")
-    loss = lambda p: lax.map(lambda scale: scale * misfit(scan, p), 1.0 + jnp.arange(shots)).sum()
+    scales = 1 + jnp.arange(shots) / 50
+    gathers = jax.vmap(lambda scale: traces(lax.scan, 0.9 * scale * PARAMS))(scales)
+    shot = lambda p, scale, gather: ((traces(scan, scale * p) - gather) ** 2).sum()
+    loss = lambda p: lax.map(lambda both: shot(p, *both), (scales, gathers)).sum()
     with uses(store):
         found = jax.block_until_ready(OPTIMISERS[name](loss, 100))
     assert misfit(lax.scan, found) < 0.01 * misfit(lax.scan, PARAMS)

@@ -49,6 +49,7 @@ PLACES = {
 
 
 @pytest.mark.parametrize("place", PLACES)
+@pytest.mark.half_slow
 def test_it_finds_a_scan(place, offload, store):
     loss = lambda n: lambda p: PLACES[place](lambda p: steps(p, jnp.ones(500), n))(p).sum()
     assert_flat_and_right(loss, offload, store, 1.1)

@@ -45,6 +45,7 @@ def in_pairs(function, model):
 
 
 @pytest.mark.parametrize("segment_length, reverse", [(4, False), (5, True)])
+@pytest.mark.half_slow
 def test_even_and_odd_segments(segment_length, reverse, options, store):
     options |= {"segment_length": segment_length}
     scan = functools.partial(diskvjp.scan_with_disk_residuals, **options)

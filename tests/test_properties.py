@@ -36,6 +36,7 @@ def random_tree(rng, make, count):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.slow
 def test_random_scans(seed, store):
     rng, numbers = random.Random(seed), np.random.default_rng(seed)
     array = lambda shape: numbers.uniform(-1, 1, shape).astype(np.float32)
@@ -79,6 +80,7 @@ def test_random_scans(seed, store):
 
 
 @pytest.mark.parametrize("checkpoints, tape_length", [(10, 1), (2, 1), (1, 4), (2, 3)])
+@pytest.mark.half_slow
 def test_checkpoints_within_segments(checkpoints, tape_length, store, monkeypatch):
     monkeypatch.setattr(planning, "choose_plan", with_checkpoints(checkpoints, tape_length))
     options = {"store": store, "strategy": "carries", "segment_length": 11}

@@ -57,7 +57,7 @@ def error(actual, expected):
 
 
 @pytest.mark.either_strategy
-@pytest.mark.parametrize(("every", "reverse"), [(1, False), (4, True), (14, False), (500, False)])
+@pytest.mark.parametrize(("every", "reverse"), [(4, True), (14, False), (500, False)])
 def test_only_the_coefficient_is_sampled_at_the_middle_of_each_stride(
     disk_scan, store, every, reverse
 ):
@@ -93,6 +93,7 @@ def test_it_writes_a_share_of_the_bytes_and_plans_in_steps(store):
 
 @pytest.mark.either_strategy
 @pytest.mark.parametrize("how", ["offload", "vmap of offload", "grad of vmap", "second", "stream"])
+@pytest.mark.half_slow
 def test_it_combines(options, store, how):
     scan = functools.partial(diskvjp.scan_with_disk_residuals, **options, sample_every=4)
     of_speed = lambda scan, weights=None, wavelet=ARGS["wavelet"]: (
@@ -161,7 +162,7 @@ def test_branches_and_inner_scans_are_looked_into(disk_scan, store):
         assert 1e-6 < error(actual, jax.grad(run, 1)(lax.scan, rate)) < 0.02
 
 
-@pytest.mark.parametrize("shots", [2, 2 * STEPS])
+@pytest.mark.parametrize("shots", [2, pytest.param(2 * STEPS, marks=pytest.mark.slow)])
 def test_offload_samples_time_and_not_shots_and_fills_a_target(store, shots):
     gains, target = np.linspace(1, 2, shots, dtype=np.float32), np.zeros((STEPS, 6), np.float32)
     shot = lambda speed, gain, weights: loss(

@@ -110,6 +110,7 @@ def test_a_filtered_wavelet_gives_the_filtered_gathers(problem):
     assert np.linalg.norm(gathers) < np.linalg.norm(observed) / 2
 
 
+@pytest.mark.slow
 def test_an_inversion_keeps_the_water_and_the_bounds_and_repeats_itself(problem):
     survey, observed, plain = problem
     rock = survey.start[:, ~survey.water]

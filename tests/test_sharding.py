@@ -23,6 +23,7 @@ def test_four_devices(scenario, tmp_path):
     [("by_hand", ("a", "b")), ("by_compiler", ("shared", "shared"))],
     ids=["apart", "shared"],
 )
+@pytest.mark.half_slow
 def test_two_processes(sharded, folders, tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -75,11 +75,13 @@ def test_every_dtype_comes_back_bit_for_bit(place, compression):
 
 
 def test_a_record_is_one_file_that_numpy_opens(store, tmp_path):
+    options = {"store": store, "strategy": "carries", "segment_length": 3}
+
     def loss(p):
         step = lambda carry, _: ([jnp.sin(leaf * p) for leaf in carry], None)
-        return sum(scan(step, [p] * 20, length=6, store=store, strategy="carries")[0]).sum()
+        return sum(scan(step, [p] * 20, length=6, **options)[0]).sum()
 
-    jax.block_until_ready(jax.vjp(loss, PARAMS))
+    _alive = jax.block_until_ready(jax.vjp(loss, PARAMS))
     store.flush()
     first, _ = (path for path in files_under(tmp_path) if path.suffix == ".npy")
     assert_same_bits(np.load(first).view(np.float32), np.tile(PARAMS, 20))

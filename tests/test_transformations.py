@@ -143,6 +143,7 @@ def model(scan, inner=lambda c: c):
 
 @pytest.mark.parametrize("name", TABLE)
 @pytest.mark.either_strategy
+@pytest.mark.half_slow
 def test_table(name, disk_scan, store):
     transform, recordings, replays = TABLE[name]
     actual = jax.jit(transform(model(disk_scan)))(PARAMS)
@@ -156,6 +157,7 @@ def test_table(name, disk_scan, store):
 
 @pytest.mark.parametrize("name", ["grad of jit", "jacrev", "jvp", "hessian", "in checkpoint"])
 @pytest.mark.either_strategy
+@pytest.mark.half_slow
 def test_table_without_jit(name, disk_scan, store):
     transform, recordings, _ = TABLE[name]
     assert_close(transform(model(disk_scan))(PARAMS), transform(model(lax.scan))(PARAMS))
@@ -221,6 +223,7 @@ def python_loop(step, carry, xs):
 
 @pytest.mark.parametrize("body", UNTRUE_DERIVATIVES)
 @pytest.mark.either_strategy
+@pytest.mark.half_slow
 def test_forward_over_reverse_with_custom_rules(body, disk_scan, store):
     make = lambda scan: jax.jit(hvp(model(scan, UNTRUE_DERIVATIVES[body])))
     assert_matches(make, disk_scan, store, PARAMS, plain=python_loop)
@@ -228,6 +231,7 @@ def test_forward_over_reverse_with_custom_rules(body, disk_scan, store):
 
 @pytest.mark.parametrize("body", ["scaled", "surrogate"])
 @pytest.mark.either_strategy
+@pytest.mark.half_slow
 def test_reverse_over_reverse_assumes_no_symmetry(body, disk_scan, store):
     make = lambda scan: jax.jit(jax.jacrev(grad(model(scan, UNTRUE_DERIVATIVES[body]))))
     hessian = make(python_loop)(PARAMS)
@@ -243,6 +247,7 @@ def test_reverse_over_a_nonlinear_backward_rule_runs_in_memory(disk_scan, store)
 
 
 @pytest.mark.parametrize("name", ["grad", "forward over reverse", "reverse over reverse"])
+@pytest.mark.half_slow
 def test_memory_is_flat(name, disk_scan):
     def memory(length):
         def f(p):
@@ -267,6 +272,7 @@ def test_the_plan_counts_every_lane(order, store, strategy):
 
 
 @pytest.mark.either_strategy
+@pytest.mark.slow
 def test_check_grads(disk_scan, store):
     with jax.enable_x64(True), uses(store, replays=None):
         p = jnp.asarray(PARAMS, np.float64)

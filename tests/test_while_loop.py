@@ -68,6 +68,7 @@ TABLE = {
 
 @pytest.mark.parametrize("name", TABLE)
 @pytest.mark.either_strategy
+@pytest.mark.half_slow
 def test_table(name, disk_while, store):
     transform, p = TABLE[name]
     make = lambda loop: jax.jit(transform(functools.partial(growth, loop)))

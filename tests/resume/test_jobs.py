@@ -166,10 +166,11 @@ def test_the_records_of_dropped_pullbacks_go_when_the_next_sweep_starts(job):
 
 
 def test_a_long_loop_gets_segments_short_enough_to_save(tmp_path):
+    """The store is so slow to answer that long segments would be best."""
     step = lambda u, _: (u * jnp.sin(u[0] * jnp.arange(1e6)).mean(), None)
 
     def plan(**settings):
-        with diskvjp.open_store(tmp_path, **settings) as store:
+        with diskvjp.open_store(tmp_path, latency_seconds=100, **settings) as store:
             return diskvjp.plan(step, PARAMS, length=10**5, store=store, memory="1TB")
 
     lengths = [plan(resume="job", resume_every=every).segment_length for every in ("2s", "1d")]

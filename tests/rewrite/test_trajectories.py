@@ -89,6 +89,7 @@ def largest_temporary(function, *args):
 
 
 @pytest.mark.parametrize("name", FLAT)
+@pytest.mark.half_slow
 def test_no_trajectory_is_left(name, store):
     memory = 16_000 if "second run" in name else None
     ours = diskvjp.offload(FLAT[name], store=store, memory=memory, segment_length=8)

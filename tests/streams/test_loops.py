@@ -44,6 +44,7 @@ TRANSFORMATIONS = {
 
 @pytest.mark.either_strategy
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
+@pytest.mark.half_slow
 def test_a_stream_gives_what_its_array_gives(disk_scan, store, name):
     transform = lambda scan: TRANSFORMATIONS[name](functools.partial(loss, scan))
     with uses(store):

@@ -85,6 +85,7 @@ LOSSES = {
 
 @pytest.mark.either_strategy
 @pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.half_slow
 def test_a_stream_stands_for_its_array(options, store, name):
     loss, observed = LOSSES[name], GAPPY if name == "gaps" else OBSERVED
     gradient = jax.value_and_grad(diskvjp.offload(loss, **options))
