@@ -27,7 +27,6 @@ _MOST_CHECKPOINTS = 1024
 _CPU_CACHE_BYTES = 32 * 2**20
 _CACHE_BYTES_PER_SECOND = 3e9
 _ABOUT_AS_FAST = 1.02
-_STEADILY_AS_FAST = 1.03
 _ABOUT_AS_LONG = 1.12
 _ENDLESS = 2**40
 _LONGEST_SEGMENT = 2**20
@@ -47,7 +46,7 @@ class _Machine(NamedTuple):
     seconds_per_record: float
 
 
-_CPU = _Machine(10e9, 5e-9, 3e9, 1.2e9, 600e-6)
+_CPU = _Machine(10e9, 5e-9, 3e9, 1.2e9, 1.5e-3)
 _ACCELERATOR = _Machine(1e12, 1e-6, 500e9, 2e9, 400e-6)
 
 
@@ -296,7 +295,7 @@ def _steady_length(problem: Problem, like: _Option, budget_bytes: int) -> int:
         if _device_bytes(problem, option) + problem.margin_bytes <= budget_bytes
         and _has_room_for_frames(problem, option.segment_length)
     }
-    enough = _STEADILY_AS_FAST * min(seconds.values())
+    enough = _ABOUT_AS_FAST * min(seconds.values())
     return min(length for length in seconds if seconds[length] <= enough)
 
 
