@@ -93,9 +93,28 @@ class Rows(Op):
 
     def batch(self, axis: Axis, types: Tree, batched: Mask) -> Batching:
         if batched[0]:
-            raise ValueError(NOT_BY_LANE)
+            return _RowsByLane.of(self, axis)
         op = dataclasses.replace(self, rows_shape=(axis.size, *self.rows_shape))
         return Batching(op, batched, True)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class _RowsByLane(Op):
+    """Reads lane by lane. A `cond` whose lanes branch apart gives each a copy of the key."""
+
+    op: Op
+    out_types: Tree
+    traits: Traits
+
+    @classmethod
+    def of(cls, op: Op, axis: Axis) -> Batching:
+        return Batching(cls(op, axis.add_to(op.out_types, 0), op.traits), (True, True), True)
+
+    def run(self, keys: jax.Array, rows: jax.Array) -> jax.Array:
+        return jax.lax.map(lambda lane: self.op(*lane), (keys, rows))
+
+    def batch(self, axis: Axis, types: Tree, batched: Mask) -> Batching:
+        return self.of(self, axis)
 
 
 @functools.lru_cache(maxsize=256)

@@ -124,6 +124,16 @@ def test_a_step_may_index_a_stream(options, store, index):
         assert_close(actual, jnp.stack(expected))
 
 
+@pytest.mark.either_strategy
+def test_lanes_may_branch_apart_around_a_stream(disk_scan, store):
+    def slopes(scan, forcing):
+        lane = lambda p: lax.cond(p[0] > 0.6, lambda: loss(scan, p, forcing), p.sum)
+        return jax.jit(jax.vmap(jax.grad(lane)))(lanes(PARAMS))
+
+    with uses(store):
+        assert_close(slopes(disk_scan, diskvjp.stream(DATA)), slopes(lax.scan, DATA))
+
+
 def test_data_that_changes_between_the_passes_is_an_error_but_not_between_calls(disk_scan, store):
     data = DATA.copy()
     forcing = diskvjp.stream(data)
