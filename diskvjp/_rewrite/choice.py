@@ -25,6 +25,7 @@ from .._tracing.compat import Kind
 from .._tracing.jaxprs import inner_jaxprs, map_equations
 from .weights import (
     CONTAINERS,
+    FEWEST_INNER_STEPS,
     carry_bytes,
     inexact_bytes,
     is_candidate,
@@ -38,7 +39,6 @@ from .weights import (
 _SHARE_OF_HEAVIEST = 0.1
 _SHARE_OF_BUDGET = 0.25
 _LEAST_SHARE = 0.5
-_FEWEST_INNER_STEPS = 32
 
 # By a loop's body, which stays the same object when the program is traced again.
 _reasons_to_leave: weakref.WeakKeyDictionary[Jaxpr, str] = weakref.WeakKeyDictionary()
@@ -83,15 +83,10 @@ def _moves_frames(eqn: JaxprEqn) -> bool:
     )
 
 
-def _sampling_interval(eqn: JaxprEqn, every: int | None) -> int | None:
-    """Steps within a step may be time steps, which must not be sampled more coarsely than asked."""
-    inner = (each for body in inner_jaxprs(eqn) for each in scans_in(body) if carry_bytes(each))
-    return every and max(1, every // max(map(_substeps, inner), default=1))
-
-
 def _substeps(eqn: JaxprEqn) -> int:
+    """Return how many steps of inner scans one step of a loop holds."""
     inner = (each for body in inner_jaxprs(eqn) for each in scans_in(body) if carry_bytes(each))
-    return compat.length_of(eqn) * max(map(_substeps, inner), default=1)
+    return max((compat.length_of(each) * _substeps(each) for each in inner), default=1)
 
 
 class _Place(NamedTuple):
@@ -137,7 +132,8 @@ class _Chooser:
         eqn = compat.map_inner_jaxprs(eqn, lambda inner: self.rewrite(inner, inside))
         if not decision.taken:
             return _left(eqn, decision.reason)
-        every = _sampling_interval(decision.eqn, options.sample_every)
+        # Substeps may be time steps, which must not be sampled more coarsely than was asked.
+        every = options.sample_every and max(1, options.sample_every // _substeps(decision.eqn))
         return disk_equation(
             eqn, dataclasses.replace(options, reason=decision.reason, sample_every=every)
         )
@@ -154,7 +150,7 @@ class _Chooser:
             )
             is_heavy = length is not None and weight_of(eqn) > too_much
             return Decision(eqn, False, reason, weight, is_heavy)
-        is_long = not place.within_taken or (length or 0) >= _FEWEST_INNER_STEPS
+        is_long = not place.within_taken or (length or 0) >= FEWEST_INNER_STEPS
         if any(map(has_marks, inner_jaxprs(eqn))) and not obstacle_to(eqn):
             return Decision(eqn, True, "sample_every applies to it", weight)
         if is_long and _moves_frames(eqn) and is_loop(eqn) and not obstacle_to(eqn):

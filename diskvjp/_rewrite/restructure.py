@@ -25,14 +25,13 @@ from .producers import sink_producers, sink_tables
 from .second_run import run_again
 from .streams import first_whole_use, localized, refusal_of, stacks_a_stream, through_a_scan
 from .trajectory import LONGEST_SHIFT, Trajectory
-from .weights import CONTAINERS, inexact_bytes, obstacle_to
+from .weights import CONTAINERS, FEWEST_INNER_STEPS, inexact_bytes, obstacle_to
 
 _logger = logging.getLogger("diskvjp")
 
 _HOLDERS = (*CONTAINERS, Kind.SCAN, Kind.WHILE)
 _FEWEST_STEPS = 3
-# Within another loop, a scan is left alone unless it is this long or has this share of the budget.
-_FEWEST_INNER_STEPS = 32
+# Within another loop, a short scan is left alone unless it has this share of the budget.
 _INNER_SHARE = 1 / 16
 # A second run doubles the time, so it must spare this share of the budget.
 _SECOND_RUN_SHARE = 1 / 8
@@ -124,7 +123,7 @@ class Restructuring:
             return not obstacle_to(eqn)
         stacks = [var for var in _stacks(eqn) if is_large(var)]
         is_heavy = size_bytes([var.aval for var in stacks]) >= _INNER_SHARE * self.budget_bytes
-        matters = not self.in_loop or loop.length >= _FEWEST_INNER_STEPS or is_heavy
+        matters = not self.in_loop or loop.length >= FEWEST_INNER_STEPS or is_heavy
         return bool(stacks) and matters and not obstacle_to(eqn)
 
     def _without_trajectories(self, function: Staged) -> Staged:

@@ -17,6 +17,9 @@ from .._tracing.trees import size_bytes
 CONTAINERS = (Kind.CALL, Kind.CHECKPOINT, Kind.COND, Kind.SHARD_MAP)
 """What is differentiated by differentiating the jaxprs in it."""
 
+FEWEST_INNER_STEPS = 32
+"""Within another loop, a scan with fewer steps counts as short."""
+
 _KEEP_NO_RESIDUALS = MOVES | {
     *("add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "fft", "real", "imag", "complex"),
     *("convert_element_type", "dynamic_update_slice", "gather", "scatter-add", "select_n"),
