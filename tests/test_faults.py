@@ -79,7 +79,7 @@ DAMAGE = {
 def test_damage_is_noticed_and_healed(damage, suffix, strategy, tmp_path):
     with diskvjp.open_store(tmp_path / f"s{suffix}") as store:
         forward = jax.jit(functools.partial(jax.vjp, loss_in(store, strategy=strategy)))
-        jax.block_until_ready(forward(PARAMS / 2))
+        _older_pullback = jax.block_until_ready(forward(PARAMS / 2))  # Keeps its records.
         store.flush()
         older = records_in(tmp_path)
         _, pullback = jax.block_until_ready(forward(PARAMS))
@@ -177,7 +177,7 @@ def test_a_failure_of_the_last_write_is_reported_with_no_backward_pass(tmp_path)
         hooked_store(tmp_path, full) as store,
         pytest.warns(diskvjp.StoreWarning, match=f"{tmp_path}.*No space left"),
     ):
-        jax.block_until_ready(jax.vjp(loss_in(store), PARAMS))
+        _pullback = jax.block_until_ready(jax.vjp(loss_in(store), PARAMS))
         store.flush()
 
 
