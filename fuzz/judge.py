@@ -116,7 +116,8 @@ def _judge_error(program: Program, error: Exception) -> Outcome:
     used, modes = set(words(program)), _modes(program)
     if _budget_asked_for(program, error):
         return Outcome("refused", "the budget is too small")
-    if program.get("streams") and "needs the whole of a stream" in str(error):
+    returns_stream = ("set", "streamed") in (leaf[1:3] for leaf in program.get("ys", ()))
+    if (program.get("streams") or returns_stream) and "needs the whole of a stream" in str(error):
         return Outcome("refused", re.sub(r" at \S+", "", str(error).partition(",")[0]))
     if isinstance(error, NotImplementedError):
         if "io_callback" in used and "io_callback" in str(error) and "reverse" in modes:
