@@ -356,3 +356,18 @@ def test_a_vmap_axis_that_only_ppermute_names(disk_scan, store):
     shift = lambda c: c + lax.ppermute(c, "batch", [(0, 1), (1, 2), (2, 0)]) / 3
     make = lambda scan: on_batch(jax.vmap(grad(model(scan, shift)), axis_name="batch"))
     assert_matches(make, disk_scan, store, PARAMS)
+
+
+@pytest.mark.either_strategy
+def test_reverse_over_reverse_through_what_an_inner_disk_loop_stacks(disk_scan, store):
+    def curvature(scan):
+        def loss(p):
+            def step(u, _):
+                _, frames = scan(lambda v, _: (jnp.sin(v * p), v**2), u, None, length=3)
+                return frames.mean(0), None
+
+            return scan(step, p, None, length=4)[0].sum()
+
+        return jax.jit(jax.grad(lambda p: (jax.grad(loss)(p) ** 2).sum()))
+
+    assert_matches(curvature, disk_scan, store, PARAMS, replays=None)

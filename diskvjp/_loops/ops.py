@@ -390,7 +390,11 @@ def _reverse_twice(
     start = args.carry, or_zeros(pull.carry, pull_types)
     joined = Inputs(args.consts, start, (args.xs, back.xs, pull.ys))
     if is_empty((own_types, twice.backward.out_types.ys)):
-        (_, back_carry), back_xs = plain(untaped(twice.forward))(joined)
+        # An enclosing loop's backward step must not seem to need the cotangents that this ignores.
+        loop = untaped(twice.forward)
+        read = loop.step.only(mask_of(loop.step.out_types)).in_types[0]
+        xs = or_zeros(keep(joined.xs, read.xs), types_of(joined.xs))
+        (_, back_carry), back_xs = plain(loop)(joined._replace(xs=xs))
         return nothing_of(args), Inputs(back.consts, back_carry, back_xs)
     ((_, back_carry), back_xs), receipt = recorder(twice.forward)(joined)
     start = back.carry, *zeros(own_types)
