@@ -53,15 +53,24 @@ def test_a_maximum_is_not_sought_again_among_recomputed_values(store):
     assert_matches(make, ours, store, jnp.cos(jnp.arange(2048.0)))
 
 
-def test_a_stencil_with_barriers_rows_and_sensors(disk_scan, store):
+@pytest.mark.either_strategy
+@pytest.mark.parametrize("place", ["the step", "substeps", "a branch"])
+def test_a_stencil_with_barriers_rows_and_sensors(place, disk_scan, store):
     """Large enough for each pass over the backward step to act."""
 
     def loss(scan, args):
         model, table = args
 
-        def step(u, at):
+        def stencil(at, u):
             flux = model * u * (jnp.roll(u, 1, 0) + jnp.roll(u, -1, 1))
-            u = u + 0.1 * (flux - jnp.roll(flux, -1, 0)) + table[at] * table[at // 2, 0]
+            return u + 0.1 * (flux - jnp.roll(flux, -1, 0)) + table[at] * table[at // 2, 0]
+
+        def step(u, at):
+            u = {
+                "the step": lambda: stencil(at, u),
+                "substeps": lambda: lax.fori_loop(0, 2, stencil, u / 2),
+                "a branch": lambda: lax.cond(at % 2, stencil, lambda _, u: u / 2, at, u),
+            }[place]()
             return u, (u[3, ::4], u[at, jnp.array([1, 5])])
 
         return sum((ys**2).sum() for ys in scan(step, model, jnp.arange(7))[1])
@@ -69,6 +78,7 @@ def test_a_stencil_with_barriers_rows_and_sensors(disk_scan, store):
     model = jnp.cos(jnp.arange(4096.0)).reshape(64, 64)
     make = lambda scan: jax.jit(jax.grad(functools.partial(loss, scan)))
     assert_matches(make, disk_scan, store, (model, model / 9))
+    assert "stablehlo.pad" not in make(disk_scan).lower((model, model)).as_text()
 
 
 def generated_step(rng):

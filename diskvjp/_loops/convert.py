@@ -14,7 +14,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
 from .._tracing import compat
 from .._tracing.derivative import Linear
-from .._tracing.jaxprs import map_equations, op_of
+from .._tracing.jaxprs import map_equations, op_of, stops_by_lane, uses_refs
 from .._tracing.op import op_p
 from .._tracing.staged import Staged
 from .._tracing.traits import Traits
@@ -34,18 +34,6 @@ def is_loop(eqn: JaxprEqn) -> bool:
     if loop is None or loop.cond is not None:
         return loop is not None and not stops_by_lane(eqn)
     return isinstance(loop.length, int) and loop.length > 0
-
-
-def stops_by_lane(eqn: JaxprEqn) -> bool:
-    """Return whether it is a while loop to which `vmap` has given a condition for each lane."""
-    loop = compat.as_loop(eqn)
-    return loop is not None and loop.cond is not None and loop.cond.out_avals[0].shape != ()
-
-
-def uses_refs(eqn: JaxprEqn) -> bool:
-    return any(compat.is_ref(var.aval) for var in eqn.invars) or any(
-        map(compat.is_internal_ref, eqn.effects)
-    )
 
 
 def loop_of(eqn: JaxprEqn, options: Options) -> Loop:

@@ -20,7 +20,7 @@ from .._tracing.staged import Staged
 # What keeping an element costs, in elementwise operations.
 _COST_OF_KEEPING = 3
 # For fewer elements, starting another kernel costs more than any repeats.
-_FEWEST_ELEMENTS = 4096
+FEWEST_ELEMENTS = 4096
 
 
 def without_repeated_work(step: Staged, platform: str) -> Staged:
@@ -47,7 +47,7 @@ def _worth_keeping(jaxpr: Jaxpr) -> set[Var]:
         for var in eqn.outvars:
             size = var.aval.size  # type: ignore[attr-defined]
             before = [work.get(operand, 0) for operand in set(variables(eqn.invars))]
-            if size < _FEWEST_ELEMENTS:
+            if size < FEWEST_ELEMENTS:
                 continue
             if name in MOVES:
                 work[var] = max(before, default=0) + (name in ("pad", "concatenate"))

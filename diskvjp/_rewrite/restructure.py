@@ -7,12 +7,11 @@ from typing import Any
 
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
-from .._loops.convert import stops_by_lane
 from .._streams.ops import Whole, is_op
 from .._tracing import compat
 from .._tracing.compat import Kind
 from .._tracing.interpreter import inlined, retrace, staged_of
-from .._tracing.jaxprs import variables
+from .._tracing.jaxprs import stops_by_lane, variables
 from .._tracing.staged import Staged
 from .._tracing.trees import size_bytes
 from .axes import shape_of

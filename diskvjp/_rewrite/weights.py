@@ -6,10 +6,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from .._loops.convert import is_loop, uses_refs
+from .._loops.convert import is_loop
 from .._tracing import compat
 from .._tracing.compat import Kind
-from .._tracing.jaxprs import inner_jaxprs, op_of, variables
+from .._tracing.jaxprs import inner_jaxprs, op_of, uses_refs, variables
 from .._tracing.primitives import MOVES
 from .._tracing.traits import is_repeatable
 from .._tracing.trees import size_bytes

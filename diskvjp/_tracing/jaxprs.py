@@ -40,6 +40,18 @@ def is_zero(atom: Any) -> bool:
     return isinstance(atom, Literal) and not np.shape(atom.val) and bool(atom.val == 0)
 
 
+def stops_by_lane(eqn: JaxprEqn) -> bool:
+    """Return whether it is a while loop to which `vmap` has given a condition for each lane."""
+    loop = compat.as_loop(eqn)
+    return loop is not None and loop.cond is not None and loop.cond.out_avals[0].shape != ()
+
+
+def uses_refs(eqn: JaxprEqn) -> bool:
+    return any(compat.is_ref(var.aval) for var in eqn.invars) or any(
+        map(compat.is_internal_ref, eqn.effects)
+    )
+
+
 def map_equations(jaxpr: Jaxpr, change: Callable[[JaxprEqn], JaxprEqn]) -> Jaxpr:
     """Return `jaxpr` with its equations changed, or itself if none was."""
     eqns = [change(eqn) for eqn in jaxpr.eqns]
