@@ -8,11 +8,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from checks import PARAMS, assert_close, assert_matches, loss_through, temporary_bytes, uses
+from checks import (
+    PARAMS,
+    assert_close,
+    assert_matches,
+    assert_same_bits,
+    loss_through,
+    temporary_bytes,
+    uses,
+)
 from jax import lax
 
 import diskvjp
 from diskvjp._loops import sweeps
+from diskvjp._loops.shifts import padding_slices
+from diskvjp._tracing.staged import stage
 
 MIB = 2**20
 scan = diskvjp.scan_with_disk_residuals
@@ -79,6 +89,21 @@ def test_a_stencil_with_barriers_rows_and_sensors(place, disk_scan, store):
     make = lambda scan: jax.jit(jax.grad(functools.partial(loss, scan)))
     assert_matches(make, disk_scan, store, (model, model / 9))
     assert "stablehlo.pad" not in make(disk_scan).lower((model, model)).as_text()
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_slices_of_a_pad_give_the_same_bits_with_a_pad_each(seed):
+    rng, u = random.Random(seed), jnp.arange(70.0 * 80).reshape(70, 80)
+    config = [(rng.randint(-2, 5), rng.randint(-2, 5), 0) for _ in u.shape]
+
+    def slices(u):
+        padded, draw = lax.pad(u, -1.0, config), random.Random(seed).randint
+        windows = [[slice(draw(0, 6), n - draw(0, 6)) for n in padded.shape] for _ in range(4)]
+        return [padded[rows, columns] for rows, columns in windows]
+
+    split = padding_slices(stage(slices, jax.typeof(u)))
+    assert [eqn.primitive.name for eqn in split.jaxpr.eqns][::2] == ["slice"] * 4
+    assert_same_bits(split(u), slices(u))
 
 
 def generated_step(rng):

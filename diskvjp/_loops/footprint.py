@@ -20,7 +20,7 @@ from .._tracing.primitives import FUSIBLE, MOVES, REDUCTIONS
 from .._tracing.staged import Staged, memoized
 from .._tracing.trees import drop, shapes_of, size_bytes
 from .loop import Loop, write_only
-from .steps import take_apart
+from .steps import tuned_parts
 from .undo import undo_step
 
 _logger = logging.getLogger("diskvjp")
@@ -39,7 +39,7 @@ class Footprint(NamedTuple):
 
 
 def footprint_of(loop: Loop, platform: str, budget_bytes: float) -> Footprint:
-    parts, shards = take_apart(loop), Shards.of(loop.types)
+    parts, shards = tuned_parts(loop, platform), Shards.of(loop.types)
     share = lambda types: size_bytes(jax.tree.map(shards.share, types))
     carry = parts.step.out_types.carry
     devices = size_bytes(carry) / share(carry) if share(carry) else 1

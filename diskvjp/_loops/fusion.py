@@ -1,16 +1,15 @@
-"""Keeps XLA's CPU backend from computing the same values many times in a backward step.
+"""Keeps XLA's CPU backend from computing the same values many times in a step.
 
-That backend fuses a cheap producer into each of its readers. In a transposed stencil nearly every
-value is read at several shifts, by values that are themselves read at several shifts, so the work
-multiplies with each stage. A barrier makes a value an array, which costs a write and a read. So a
-value gets one when the work of its repeats exceeds that.
+That backend fuses a cheap producer into each of its readers. In a stencil, and more so in its
+transpose, many values are read at several shifts, by values that are themselves read at several
+shifts, so the work multiplies with each stage. A barrier makes a value an array, which costs a
+write and a read. So a value gets one when the work of its repeats exceeds that.
 """
 
 import collections
 
 from jax.extend.core import Jaxpr, Var
 
-from .._tracing import compat
 from .._tracing.barriers import with_barriers
 from .._tracing.cost import operations_of
 from .._tracing.jaxprs import variables
@@ -21,12 +20,12 @@ from .._tracing.staged import Staged
 _COST_OF_KEEPING = 3
 # For fewer elements, starting another kernel costs more than any repeats.
 FEWEST_ELEMENTS = 4096
+# These are nearly free in place. Fused into a reader, they test each element's position.
+_UPDATES = ("scatter", "dynamic_update_slice")
 
 
-def without_repeated_work(step: Staged, platform: str) -> Staged:
+def without_repeated_work(step: Staged) -> Staged:
     """Return the step, which has no calls left in it, with barriers where they pay."""
-    if platform != "cpu" or not compat.barriers_stop_fusion():
-        return step
     return with_barriers(step, _worth_keeping(step.jaxpr))
 
 
@@ -42,18 +41,17 @@ def _worth_keeping(jaxpr: Jaxpr) -> set[Var]:
     kept = set()
     for eqn in jaxpr.eqns:
         name = eqn.primitive.name
-        if name not in ELEMENTWISE and name not in MOVES:
-            continue
+        before = [work.get(operand, 0) for operand in set(variables(eqn.invars))]
         for var in eqn.outvars:
-            size = var.aval.size  # type: ignore[attr-defined]
-            before = [work.get(operand, 0) for operand in set(variables(eqn.invars))]
-            if size < FEWEST_ELEMENTS:
+            if (size := getattr(var.aval, "size", 0)) < FEWEST_ELEMENTS:
                 continue
-            if name in MOVES:
-                work[var] = max(before, default=0) + (name in ("pad", "concatenate"))
-                continue
-            work[var] = sum(before) + operations_of(eqn) / size
-            if (readers[var] - 1) * work[var] >= _COST_OF_KEEPING:
+            if name.startswith(_UPDATES):
                 kept.add(var)
-                work[var] = 0
+            elif name in MOVES:
+                work[var] = max(before, default=0) + (name in ("pad", "concatenate"))
+            elif name in ELEMENTWISE:
+                work[var] = sum(before) + operations_of(eqn) / size
+                if (readers[var] - 1) * work[var] >= _COST_OF_KEEPING:
+                    kept.add(var)
+                    work[var] = 0
     return kept

@@ -27,7 +27,7 @@ from .._tracing.trees import size_bytes
 # What storing a byte and reading it back is worth, in elementwise operations.
 _OPERATIONS_PER_BYTE = 8
 # A value that XLA would have fused away costs more: storing it splits the forward step's fusion.
-_FUSED_PREMIUM = 1.5
+_FUSED_PREMIUM = 2
 _OPERATIONS_PER_COPY = 12
 
 

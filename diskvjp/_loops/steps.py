@@ -26,6 +26,7 @@ from .adjoint import Taped
 from .loop import Inputs, Loop
 from .residuals import rebuilding, values_to_store
 from .rounding import rounding_alike
+from .tuning import tuned
 from .windows import Windows, windows_of
 
 # For a step with so few residuals, halving them saves less than the repeated operations cost.
@@ -110,6 +111,13 @@ def take_apart(loop: Loop) -> Parts:
     )
     step = rounding_alike(step, [bool(flag) for flag in aligned(spine, step.out_types)])
     return Parts(windows, fixed, hoist, step, rebuild, needed, tuple(var.aval for var in uncut))
+
+
+@memoized
+def tuned_parts(loop: Loop, platform: str) -> Parts:
+    """The step is tuned whole, before a sweep takes its share of it, so that all round alike."""
+    parts = take_apart(loop)
+    return dataclasses.replace(parts, step=tuned(parts.step, platform))
 
 
 @memoized

@@ -58,7 +58,7 @@ from .repeat import Pace
 from .resuming import Resuming, is_resumable
 from .revolve import Revolve
 from .rounding import opaque_scalars
-from .steps import runs_in_pairs, take_apart
+from .steps import runs_in_pairs, tuned_parts
 from .undo import Saved, undo_step
 
 Index = jax.Array
@@ -140,8 +140,8 @@ class Sweeps:
     ) -> None:
         self._loop, self._lanes, self._args, self._again = loop, lanes, args, again
         self._plan = plan = plan_of(loop)
-        self._parts = parts = take_apart(loop)
         self._platform = planned_platform()
+        self._parts = parts = tuned_parts(loop, self._platform)
         self._in_order = in_order
         on_drift, resumable = warn_of_drift(loop, plan), is_resumable(loop)
         self._channel = open_channel(loop, plan, lanes, traits, on_drift, in_order, resumable)

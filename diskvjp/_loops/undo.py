@@ -1,21 +1,13 @@
 """The backward step as it is compiled: from the stored values, and in a form that XLA runs well."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from jax.extend.core import ClosedJaxpr, JaxprEqn
-
-from .._tracing import compat
-from .._tracing.interpreter import flattened, retrace, staged_of
-from .._tracing.jaxprs import stops_by_lane, uses_refs
 from .._tracing.staged import Staged, memoized, stage
 from .._tracing.trees import Tree
 from .adjoint import Adjoint
-from .fusion import FEWEST_ELEMENTS, without_repeated_work
 from .loop import Inputs, Outputs
-from .shifts import concatenating_pads
 from .steps import take_apart
-from .updates import updating_in_place
+from .tuning import tuned
 
 
 class Saved(NamedTuple):
@@ -37,26 +29,5 @@ def undo_step(adjoint: Adjoint, platform: str) -> Staged:
         return adjoint.backward(args._replace(consts=rebuilt))
 
     saved_types = Saved(parts.hoist.out_types, parts.step.in_types[0].xs, parts.stored_types)
-    return _tuned(stage(undo, adjoint.backward.in_types[0]._replace(consts=saved_types)), platform)
-
-
-def _tuned(step: Staged, platform: str) -> Staged:
-    """Apply the passes, here and in the bodies of inner loops and branches."""
-    step = updating_in_place(concatenating_pads(flattened(step))).without_dead_code()
-    step = without_repeated_work(step, platform)
-
-    def inside(body: ClosedJaxpr, *args: Any) -> Tree:
-        return _tuned(staged_of(body), platform)(*args)
-
-    def rule(eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
-        return compat.rebuild(eqn, args, inside) if _holds_steps(eqn) else compat.bind(eqn, args)
-
-    return retrace(step, rule) if any(map(_holds_steps, step.jaxpr.eqns)) else step
-
-
-def _holds_steps(eqn: JaxprEqn) -> bool:
-    """Return whether it is a loop or a branch, on arrays large enough for the passes to pay."""
-    is_holder = compat.as_loop(eqn) is not None or compat.kind_of(eqn) is compat.Kind.COND
-    if not is_holder or stops_by_lane(eqn) or uses_refs(eqn):
-        return False
-    return any(getattr(var.aval, "size", 0) >= FEWEST_ELEMENTS for var in eqn.outvars)
+    step = stage(undo, adjoint.backward.in_types[0]._replace(consts=saved_types))
+    return tuned(step, platform)
