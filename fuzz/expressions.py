@@ -45,6 +45,20 @@ def _inner_while(side: Side, a: Array, b: Array) -> Array:
     return side.while_loop(going, step, (0, a + b))[1]
 
 
+def _stencil(side: Side, a: Array, b: Array) -> Array:
+    padded = jnp.pad(a.ravel(), (2, 1), constant_values=b.mean())
+    return ((padded[:-3] + padded[1:-2] - padded[3:]) / 3).reshape(a.shape)
+
+
+def _source(side: Side, a: Array, b: Array) -> Array:
+    return a.ravel().at[a.size // 2].add(jnp.sin(b.ravel()[-1])).reshape(a.shape) / 2
+
+
+def _dot(side: Side, a: Array, b: Array) -> Array:
+    few = b.ravel()[:70]
+    return jnp.sin(jnp.outer(a, few) @ few).reshape(a.shape)
+
+
 def _saves_by_name(side: Side, a: Array, b: Array) -> Array:
     policy = jax.checkpoint_policies.save_only_these_names("kept")
     return jax.checkpoint(lambda a: jnp.sin(checkpoint_name(a * b, "kept")), policy=policy)(a)
@@ -72,7 +86,9 @@ _OPERATIONS = {
     "product": lambda side, a, b: jnp.tanh(a * b),
     "ratio": lambda side, a, b: a / (1 + b**2),
     "roll": lambda side, a, b: (jnp.roll(a, 1) - b) / 2,
-    "dot": lambda side, a, b: jnp.sin(jnp.outer(a, b) @ b.ravel()).reshape(a.shape),
+    "stencil": _stencil,
+    "source": _source,
+    "dot": _dot,
     "gather": lambda side, a, b: a.ravel()[jnp.argmax(b) % a.size],
     "where": lambda side, a, b: jnp.where(a > 0.1, b, a),
     "stop_gradient": lambda side, a, b: a * lax.stop_gradient(jnp.cos(b)),

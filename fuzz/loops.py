@@ -275,7 +275,7 @@ def programs(draw: st.DrawFn) -> Program:
         program["lower"] = draw(weighted({0: 3, 2: 1, -1: 1}))
     return program | {
         "tree": draw(st.sampled_from(list(_TREES))),
-        "size": draw(weighted({3: 6, 1: 1, 70: 1})),
+        "size": draw(weighted({3: 6, 1: 1, 70: 1, 4100: 2})),  # Only large steps are tuned.
         "stack": stack,
         "caller": caller,
         "options": draw(options(length)),
