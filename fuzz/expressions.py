@@ -46,8 +46,8 @@ def _inner_while(side: Side, a: Array, b: Array) -> Array:
 
 
 def _stencil(side: Side, a: Array, b: Array) -> Array:
-    padded = jnp.pad(a.ravel(), (2, 1), constant_values=b.mean())
-    return ((padded[:-3] + padded[1:-2] - padded[3:]) / 3).reshape(a.shape)
+    padded = jnp.pad(a.ravel(), (2, 1), constant_values=lax.stop_gradient(b.mean()))
+    return ((padded[:-3] + padded[1:-2] - padded[3:]).reshape(a.shape) + b) / 4
 
 
 def _source(side: Side, a: Array, b: Array) -> Array:

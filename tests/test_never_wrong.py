@@ -36,6 +36,28 @@ def test_offload_of_lanes_that_stop_apart(depth, store):
         assert_close(actual, (loss(PARAMS), jax.jacfwd(loss)(PARAMS)))
 
 
+@pytest.mark.parametrize("source", ["stream", "callback"])
+def test_stopped_lanes_that_read_from_the_host_leak_no_nan(source, store):
+    table = np.linspace(0.5, 1, 40, dtype=np.float32)
+    look_up = lambda at: table[np.asarray(at)]
+    reads = {
+        "stream": lambda at: diskvjp.stream(table)[at],
+        "callback": lambda at: jax.pure_callback(look_up, table[0], at, vmap_method="sequential"),
+    }
+
+    def loss(read, rates):
+        step = lambda rate, at, x: (at + 1, x + read(at) * jnp.sqrt(rate * (1 - x)))
+        lane = lambda rate: lax.while_loop(lambda s: s[1] < 1, lambda s: step(rate, *s), (0, 0.0))
+        return jax.vmap(lane)(rates)[1].sum()
+
+    rates = jnp.array([0.1, 9.0, 0.5])
+    with uses(store):
+        actual = jax.grad(diskvjp.offload(functools.partial(loss, reads[source]), store=store))(
+            rates
+        )
+    assert_close(actual, jax.jacfwd(functools.partial(loss, jnp.asarray(table).__getitem__))(rates))
+
+
 def test_offload_keeps_the_value_of_lanes_that_talk_and_of_a_sampler(store):
     def talking(x):
         step = lambda x: x + 0.1 * lax.psum(x, "lanes")

@@ -17,6 +17,7 @@ from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 from jax.lax import while_loop
 
+from .._streams.ops import Rows, is_op
 from .._tracing import compat
 from .._tracing.compat import Kind
 from .._tracing.interpreter import staged_of
@@ -118,6 +119,8 @@ def _operand_axes(eqn: JaxprEqn, wanted: list[Any]) -> list[Axes]:
         return [[None, *_sources(branch, wanted)] for branch in compat.inner_jaxprs(eqn)]
     if loop := compat.as_loop(eqn):
         return [_through_loop(loop, wanted)]
+    if is_op(Rows, eqn) and wanted[0] < len(shape_of(eqn.invars[1])):
+        return [[None, wanted[0]]]
     found = []
     for which, axis in enumerate(wanted):
         if axis is _UNREAD:
@@ -136,6 +139,9 @@ def _through_loop(loop: compat.LoopEquation, wanted: list[Any]) -> Axes:
     shift = lambda axes, by: [axis + by if isinstance(axis, int) else axis for axis in axes]
     carry, ys = wanted[: loop.carry], shift(wanted[loop.carry :], -1)
     split, before = loop.cond_consts, []
+    if not carry and set(ys) <= {-1, _UNREAD}:  # It is a `lax.map` over the lanes.
+        consts, _, xs = loop.group(loop.body.jaxpr.invars)
+        return [*[None] * len(consts), *[0] * len(xs)]
     if loop.cond is not None:
         rank = len(loop.cond.out_avals[0].shape)
         if rank > 1:
