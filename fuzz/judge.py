@@ -107,7 +107,7 @@ def _budget_asked_for(program: Program, error: Exception) -> int | None:
 
 
 def _scan_forgets_rules(program: Program) -> bool:
-    has_rules = FORWARD_RULES.keys() & set(words(program))
+    has_rules = program["family"] == "loops" and FORWARD_RULES.keys() & set(words(program))
     return bool(jax.__version_info__ < (0, 12) and has_rules and len(_modes(program)) > 1)
 
 

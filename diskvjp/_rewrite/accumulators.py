@@ -139,7 +139,8 @@ class Extreme(Fold):
         ties, exact = old_ties + new_ties, jnp.promote_types(new.dtype, np.float32)
         share = (new_ties.astype(exact) / jnp.maximum(ties, 1).astype(exact)).astype(new.dtype)
         best = lax.stop_gradient(_FOLDS[self.eqn.primitive.name](old, new))
-        return moving_with(best, (1 - share) * old + share * new), ties
+        part = lambda share, x: jnp.where(share > 0, share / 2 * x, 0)
+        return moving_with(best, part(1 - share, old) + part(share, new)), ties
 
     def finish(self, state: Tree) -> jax.Array:
         return state[0]

@@ -10,6 +10,7 @@ outer loop counts what the inner one uses.
 
 import dataclasses
 import weakref
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from jax.extend.core import Jaxpr, JaxprEqn
@@ -23,6 +24,7 @@ from .._streams.ops import moves_frames
 from .._tracing import compat
 from .._tracing.compat import Kind
 from .._tracing.jaxprs import inner_jaxprs, map_equations
+from .frames import is_moved_rule
 from .weights import (
     CONTAINERS,
     FEWEST_INNER_STEPS,
@@ -75,12 +77,21 @@ def _left(eqn: JaxprEqn, reason: str) -> JaxprEqn:
     return eqn
 
 
+def _own_step(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
+    """Yield the equations of a loop's step, but not those of a loop within it."""
+    for body in inner_jaxprs(eqn):
+        for each in body.eqns:
+            yield each
+            if compat.kind_of(each) in CONTAINERS:
+                yield from _own_step(each)
+
+
 def _moves_frames(eqn: JaxprEqn) -> bool:
-    """Return whether a loop's own step does so, as opposed to a loop within it."""
-    eqns = [each for body in inner_jaxprs(eqn) for each in body.eqns]
-    return moves_frames(eqns) or any(
-        _moves_frames(e) for e in eqns if compat.kind_of(e) in CONTAINERS
-    )
+    return moves_frames(_own_step(eqn))
+
+
+def _would_lose_a_rule(eqn: JaxprEqn) -> bool:
+    return compat.scan_forgets_rules() and any(map(is_moved_rule, _own_step(eqn)))
 
 
 def _substeps(eqn: JaxprEqn) -> int:
@@ -155,6 +166,8 @@ class _Chooser:
             return Decision(eqn, True, "sample_every applies to it", weight)
         if is_long and _moves_frames(eqn) and is_loop(eqn) and not obstacle_to(eqn):
             return Decision(eqn, True, "it reads a stream or writes a target", weight)
+        if _would_lose_a_rule(eqn) and is_candidate(eqn) and not obstacle_to(eqn):
+            return Decision(eqn, True, "a custom_jvp was moved into it", weight)
         if length is not None and weight <= too_much and is_minor:
             return Decision(eqn, False, f"{size}, which is little", weight)
         if obstacle := obstacle_to(eqn):

@@ -30,16 +30,13 @@ def extreme_and_ties(eqn: JaxprEqn, x: jax.Array) -> tuple[jax.Array, jax.Array]
     first = (jnp.argmax if is_max else jnp.argmin)(plain, -1, keepdims=True)
     is_best = (plain == best) | (lax.broadcasted_iota(first.dtype, rows.shape, kept) == first)
     ties, exact = jnp.sum(is_best, -1, np.float32), jnp.promote_types(x.dtype, np.float32)
-    mean = jnp.sum(jnp.where(is_best, rows, 0), -1, exact) / ties.astype(exact)
-    return moving_with(best[..., 0], mean.astype(x.dtype)), ties
+    parts = jnp.where(is_best, rows.astype(exact) / (2 * ties[..., None]).astype(exact), 0)
+    return moving_with(best[..., 0], jnp.sum(parts, -1).astype(x.dtype)), ties
 
 
-@jax.custom_jvp
-def moving_with(value: jax.Array, guide: jax.Array) -> jax.Array:
-    """Return `value`, with the derivative of `guide`, whose own value may be NaN."""
-    return value
+def moving_with(value: jax.Array, half: jax.Array) -> jax.Array:
+    """Return `value` exactly, with the derivative of twice `half`, a sum that cannot overflow.
 
-
-@moving_with.defjvp
-def _moving_with_jvp(args: Any, tangents: Any) -> Any:
-    return moving_with(*args), tangents[1]
+    This is no `custom_jvp`, since JAX 0.10's `lax.scan` would forget it in second derivatives.
+    """
+    return jnp.where(jnp.isfinite(value), value - 2 * (lax.stop_gradient(half) - half), 2 * half)

@@ -310,6 +310,11 @@ def _custom_jvp(eqn: JaxprEqn, _: int, span: Span) -> Recipe:
 _checking: list[JaxprEqn] = []
 
 
+def is_moved_rule(eqn: JaxprEqn) -> bool:
+    """Return whether it is a `custom_jvp` that now goes frame by frame."""
+    return compat.is_rule_from(_custom_jvp.__code__.co_filename, eqn)
+
+
 def _map(eqn: JaxprEqn, which: int, span: Span) -> Recipe:
     """A scan without a carry, as from `lax.map`, goes frame by frame whatever its body computes."""
     loop = compat.as_loop(eqn)

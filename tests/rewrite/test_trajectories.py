@@ -131,6 +131,39 @@ def test_a_custom_backward_rule_sees_the_whole_trajectory(store):
         assert_close(jax.grad(diskvjp.offload(loss, store=store))(RATE), jax.grad(loss)(RATE))
 
 
+@jax.custom_jvp
+def surrogate(x):
+    return jnp.tanh(x)
+
+
+surrogate.defjvp(lambda x, t: (surrogate(*x), 0.3 * t[0]))
+long_run = lambda p: rollout(p, length=20 * STEPS)[-1]
+
+IN_A_MINOR_LOOP = {
+    "an extreme": lambda p: intervals(p).max(0).sum() ** 2,
+    "a rule after": lambda p: surrogate(intervals(p)).sum() ** 2,
+    "a rule before": lambda p: rollout(p, surrogate(p * OBSERVED), start=long_run(p / 9))[-1] @ p,
+}
+
+
+@pytest.mark.parametrize("name", IN_A_MINOR_LOOP)
+def test_what_moves_into_a_loop_keeps_its_second_derivative(name, store):
+    """JAX 0.10 forgets a `custom_jvp` in a `lax.scan`, such as one that is too light to take."""
+    second = lambda loss: jax.jit(jax.grad(lambda p: jax.grad(loss)(p) @ START))(RATE)
+    with uses(store):
+        ours = second(diskvjp.offload(IN_A_MINOR_LOOP[name], store=store))
+        assert_close(ours, second(IN_A_MINOR_LOOP[name]))
+
+
+@pytest.mark.parametrize("floor", [np.finfo(np.float32).min, -np.inf])
+def test_ties_at_the_end_of_the_range_share_the_derivative(floor, store):
+    loss = lambda p: (rollout(p) + floor).max()
+    with uses(store):
+        value, gradient = jax.value_and_grad(diskvjp.offload(loss, store=store))(RATE)
+        assert_close(gradient, jax.grad(loss)(RATE))
+    assert value == floor
+
+
 def test_a_long_sum_is_as_accurate_as_a_reduction(store):
     def loss(weight, start):
         ys = lax.scan(lambda u, _: (u, u + 0), start, length=300_000)[1]

@@ -169,8 +169,13 @@ def is_inlinable(eqn: JaxprEqn) -> bool:
 
 def is_jax_rule(eqn: JaxprEqn) -> bool:
     """Return whether it is a `custom_jvp` that JAX itself defines, as for `relu`."""
+    return is_rule_from(_JAX_FOLDER, eqn)
+
+
+def is_rule_from(path: str, eqn: JaxprEqn) -> bool:
+    """Return whether it is a `custom_jvp` of a function in that file or folder."""
     body = body_of(eqn) if kind_of(eqn) is Kind.CUSTOM_JVP else None
-    return body is not None and _JAX_FOLDER in (body.jaxpr.debug_info.func_src_info or "")
+    return body is not None and path in (body.jaxpr.debug_info.func_src_info or "")
 
 
 def inner_jaxprs(eqn: JaxprEqn) -> Iterator[Jaxpr]:

@@ -16,6 +16,11 @@ def barriers_stop_fusion() -> bool:
     return jax.__version_info__ >= (0, 12, 1)
 
 
+def scan_forgets_rules() -> bool:
+    """Return whether `lax.scan` may drop the `custom_jvp`s in its body from a second derivative."""
+    return jax.__version_info__ < (0, 12)
+
+
 def physical_element(dtype: Any) -> Any:
     """Return the shape and dtype of the plain numbers in one element of an extended dtype."""
     return dtype._rules.physical_element_aval(dtype)
