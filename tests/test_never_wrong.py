@@ -83,6 +83,19 @@ def test_lanes_that_share_weights_share_their_cotangent(store):
     assert temporary_bytes(ours, w) < 2**19 + w.nbytes
 
 
+@pytest.mark.parametrize("around", [lambda f: f, jax.vmap])
+def test_xs_that_reach_only_an_unused_output_get_no_cotangent(around, disk_scan, store):
+    """Not even a zero: here that would give NaN, and in JAX 0.10's `lax.scan` an error."""
+
+    def loss(scan, p):
+        xs, used = lax.scan(lambda u, _: (jnp.sin(u * p), (u, u * u)), p, None, 5)[1]
+        last, _ = scan(lambda u, x: (jnp.sin(u * p), u * x), p, jnp.sqrt(xs - xs))
+        return last + used.sum(0)
+
+    make = lambda scan: jax.grad(lambda p: around(functools.partial(loss, scan))(p).sum())
+    assert_matches(make, disk_scan, store, PARAMS)
+
+
 def test_two_vmaps_around_a_while_loop(store):
     def value(loop, x, rate):
         step = lambda s: (s[0] * (1 + rate), jnp.sin(s[1] * x))

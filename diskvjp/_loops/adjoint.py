@@ -147,6 +147,14 @@ def untaped(loop: Loop) -> Loop:
 
 
 @memoized
+def linear_part(loop: Loop, moving: Inputs, given: Outputs) -> Staged:
+    """Return what the `given` outputs of the whole loop need of `L`, its step's linear map."""
+    linear = taped(loop, moving).linear.only(given)
+    more = given._replace(carry=fill(given.carry, mask_of(linear.in_types[1].carry)))
+    return linear if more == given else linear_part(loop, moving, more)
+
+
+@memoized
 def adjoint_of(loop: Loop, moving: Inputs, given: Outputs) -> Adjoint:
     """Return the gradient for cotangents of the `given` outputs.
 
@@ -154,14 +162,9 @@ def adjoint_of(loop: Loop, moving: Inputs, given: Outputs) -> Adjoint:
     cotangent reaches is cut away before transposing, as for `lax.scan`: run on zeros, an infinite
     derivative there would make a NaN.
     """
-    tape = taped(loop, moving)
-    while True:
-        linear = tape.linear.only(given)
-        _, reached = linear.in_types
-        if (carry := fill(given.carry, mask_of(reached.carry))) == given.carry:
-            break
-        given = given._replace(carry=carry)
-    carry_types = cotangent_types(keep(loop.types.carry, carry))
+    tape, linear = taped(loop, moving), linear_part(loop, moving, given)
+    _, reached = linear.in_types
+    carry_types = cotangent_types(keep(loop.types.carry, fill(given.carry, mask_of(reached.carry))))
 
     def backward(args: Inputs) -> Outputs:
         carry, sums = args.carry

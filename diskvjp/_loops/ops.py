@@ -46,6 +46,7 @@ from .adjoint import (
     adjoint_of,
     by_forward_rules,
     dual_adjoint,
+    linear_part,
     linearized,
     reverse_in_memory,
     reversed_adjoint,
@@ -152,7 +153,11 @@ class Plain(_OnLoop):
             )
             return Outputs(carry, ys)
 
-        rules = primal, together, record, transposed, pushed
+        def reads(wanted: Outputs) -> Mask:
+            reached = mask_of(linear_part(loop, moving, wanted).in_types[1])
+            return (reached._replace(carry=fill(wanted.carry, reached.carry)),)
+
+        rules = primal, together, record, transposed, pushed, reads
         return differentiate(self, args, tangents, moved, *rules)
 
     def batch(self, axis: Axis, types: Tree, batched: Mask) -> Batching:

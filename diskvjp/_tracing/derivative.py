@@ -82,6 +82,7 @@ class Linear(Op):
     """From `(saved, tangents)` to tangents, with `transposed` from `(saved, cotangents)` back.
 
     `from_records` gives what `apply` does without running the loop, but cannot be differentiated.
+    `reads` says which tangents some of its results depend on.
     """
 
     apply: Callable[[Tree, Tree], Tree]
@@ -89,6 +90,8 @@ class Linear(Op):
     out_types: Tree
     traits: Traits
     from_records: Callable[[Tree, Tree], Tree] | None = None
+    reads: Callable[[Mask], Mask] | None = None
+    is_silent = True
 
     def run(self, saved: Tree, tangents: Tree) -> Tree:
         return (self.from_records or self.apply)(saved, tangents)
@@ -101,6 +104,20 @@ class Linear(Op):
 
     def transpose(self, args: Tree, linear_types: Tree, cotangents: Tree) -> Tree:
         return nothing_of(args[0]), self.transposed(args[0], cotangents)
+
+    def reading_less(self, wanted: Mask, types: Tree) -> tuple[Op, Mask]:
+        """Whatever gave a tangent that is not read would be transposed for a zero cotangent."""
+        read = keep(mask_of(types[1]), self.reads(wanted)) if self.reads else mask_of(types[1])
+        if read == mask_of(types[1]):
+            return self, mask_of(types)
+        filled = lambda f: f and (lambda saved, some: f(saved, or_zeros(some, types[1])))
+        op = dataclasses.replace(
+            self,
+            apply=filled(self.apply),
+            transposed=lambda *args: keep(self.transposed(*args), read),
+            from_records=filled(self.from_records),
+        )
+        return op, (mask_of(types[0]), read)
 
     def batch(self, axis: Axis, types: Tree, batched: Mask) -> Batching:
         # Every tangent gets lanes, as each lane has a cotangent of its own.
@@ -118,6 +135,7 @@ class Linear(Op):
             axis.add_to(self.out_types, lane_axes(moved)),
             self.traits.outside(axis.name),
             self.from_records and over_lanes(axis, self.from_records, (saved, moving), moved),
+            self.reads,
         )
         return Batching(op, (saved, moving), moved)
 
@@ -132,6 +150,7 @@ def differentiate(
     record: Callable[[Tree], tuple[Tree, Tree]],
     transposed: Callable[[Tree, Tree, Tree], Tree],
     pushed: Callable[[Tree, Tree, Tree], Tree] | None = None,
+    reads: Callable[[Mask], Mask] | None = None,
 ) -> tuple[Tree, Tree]:
     """Return the results of `op` and their tangents, in a form that suits either mode.
 
@@ -142,6 +161,7 @@ def differentiate(
         record: From `args` to the results and to a receipt for `transposed`.
         transposed: From `(args, receipt, cotangents)` to the cotangents of `args`.
         pushed: From `(args, receipt, tangents)` to the results' tangents, if a receipt helps.
+        reads: From some of the results to the tangents that theirs depend on, if that is known.
     """
     moved_types = tangent_types(keep(op.out_types, moved))
     linear = Linear(
@@ -150,6 +170,7 @@ def differentiate(
         moved_types,
         op.traits,
         pushed and (lambda saved, tangents: pushed(saved[0], saved[1], tangents)),
+        reads,
     )
 
     def apart(args: Tree, tangents: Tree) -> Tree:

@@ -8,6 +8,7 @@ transformation around it is known.
 import contextvars
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -61,11 +62,13 @@ class Op:
     Attributes:
         out_types: The types of its results.
         traits: Those of the user's code that it runs.
+        is_silent: Its effects only repeat another's, so it is dead code once its results are.
     """
 
     out_types: Tree
     traits: Traits
     is_sweep = False
+    is_silent = False
 
     def __call__(self, *args: Tree) -> Tree:
         leaves, structure = jax.tree.flatten(args)
@@ -112,6 +115,10 @@ class Op:
     def without(self, unused: Mask) -> "Op":
         """Return an operation that may leave the `unused` results undefined."""
         return self
+
+    def reading_less(self, wanted: Mask, types: Tree) -> tuple["Op", Mask]:
+        """Return an operation that gives the `wanted` results, and the arguments that it takes."""
+        return self, mask_of(types)
 
     def working_bytes(self) -> int:
         """Return the memory that it needs beside its arguments and results, if that is planned."""
@@ -320,12 +327,15 @@ def _split(known: list[bool], *, op: Op, structure: Any) -> Callable[..., list[A
 
 
 def _drop_unused(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
-    if not any(used) and all(map(compat.is_named_axis, eqn.effects)):
+    op, types = eqn.params["op"], eqn.params["structure"].unflatten(v.aval for v in eqn.invars)
+    if not any(used) and (op.is_silent or all(map(compat.is_named_axis, eqn.effects))):
         return [False] * len(eqn.invars), None
-    op = eqn.params["op"]
     lean = op.without(mask_from(op.out_types, [not flag for flag in used]))
-    lean_eqn = eqn if lean is op else eqn.replace(params={**eqn.params, "op": lean})
-    return [True] * len(eqn.invars), lean_eqn
+    lean, read = lean.reading_less(mask_from(op.out_types, used), types)
+    needed = [flag is not None for flag in aligned(read, types)]
+    params = {"op": lean, "structure": jax.tree.structure(read)}
+    invars = list(itertools.compress(eqn.invars, needed))
+    return needed, eqn if lean is op else eqn.replace(invars=invars, params=params)
 
 
 op_p = new_primitive("diskvjp")
