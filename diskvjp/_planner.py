@@ -237,9 +237,9 @@ def choose_plan(
         ]
         distance = lambda option: abs(math.log(option.segment_length / length))
         is_far = lambda option: distance(option) > math.log(_ABOUT_AS_LONG)
-        best = min(
-            alike, key=lambda each: (is_far(each) or _is_ragged(problem, each), distance(each))
-        )
+        kinds = _is_ragged, _splits_a_pair
+        flaws = lambda option: (is_far(option) or flaw(problem, option) for flaw in kinds)
+        best = min(alike, key=lambda each: (*flaws(each), distance(each)))
     return _describe(problem, best)
 
 
@@ -273,7 +273,8 @@ def _options(problem: Problem, strategy: str, segment_length: int | None) -> Ite
         lengths = [min(segment_length, problem.length or segment_length)]
     else:
         divisors = (length for length in range(1, min(steps, 256) + 1) if steps % length == 0)
-        lengths = sorted({*_part_lengths(steps), *divisors})
+        evened = (min(steps, n + n % 2) for n in _part_lengths(steps) if problem.in_pairs)
+        lengths = sorted({*_part_lengths(steps), *divisors, *evened})
         lengths = [length for length in lengths if _has_room_for_frames(problem, length)]
     for length in lengths:
         if strategy != "carries":
@@ -307,10 +308,12 @@ def _has_room_for_frames(problem: Problem, segment_length: int) -> bool:
 def _is_ragged(problem: Problem, option: _Option) -> bool:
     """A last segment or block of another length is more to compile."""
     steps = problem.length or 0
-    is_odd = problem.in_pairs and option.tape_length % 2
-    return bool(
-        steps % option.segment_length or option.segment_length % option.tape_length or is_odd
-    )
+    is_uneven = steps % option.segment_length or option.segment_length % option.tape_length
+    return bool(is_uneven) or _splits_a_pair(problem, option)
+
+
+def _splits_a_pair(problem: Problem, option: _Option) -> bool:
+    return problem.in_pairs and option.tape_length % 2 == 1
 
 
 def _with_more_checkpoints(problem: Problem, option: _Option, spare_bytes: int) -> _Option:

@@ -57,7 +57,8 @@ class Pace:
         if possible and (common >= _SHORTEST_BLOCK or len(possible) == 1):
             return [common]
         if self.on_cpu:
-            return sorted({self.unroll, 1}, reverse=True)
+            is_whole = self.unroll == 1 or (possible and common % self.unroll == 0)
+            return [self.unroll] if is_whole else [self.unroll, 1]
         return possible or [2 * _SHORTEST_BLOCK, 1]
 
     def _block(self, start: Index, size: int, body: Callable[[Index, T], T], state: T) -> T:
