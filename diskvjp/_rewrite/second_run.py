@@ -2,9 +2,15 @@
 
 A variance needs each frame and the mean of all; a normalised misfit needs each frame and the
 largest. The first run can give the mean, and the second the rest, with no trajectory kept.
+
+The two may round one bit apart. That would break a comparison such as `frames == frames.max()`,
+so frames that are compared with such a result stay stacked.
 """
 
 from typing import Any
+
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn
 
 from .._tracing import compat
 from .._tracing.interpreter import Values
@@ -17,9 +23,10 @@ from .trajectory import Trajectory
 
 def run_again(function: Staged, trajectory: Trajectory) -> Staged | None:
     """Return the function in which the waiting equations read a second run, or else `None`."""
-    if not trajectory.waiting or not can_run_twice(trajectory.eqn):
+    waiting = trajectory.waiting
+    if not waiting or any(map(_compares_floats, waiting)) or not can_run_twice(trajectory.eqn):
         return None
-    is_waiting = lambda eqn: any(eqn is each for each in trajectory.waiting)
+    is_waiting = lambda eqn: any(eqn is each for each in waiting)
 
     def rewritten(*args: Tree) -> Tree:
         values, second = Values.at_start(function, args), Values()
@@ -33,3 +40,9 @@ def run_again(function: Staged, trajectory: Trajectory) -> Staged | None:
         return values.results(function)
 
     return stage(rewritten, *function.in_types).without_dead_code()
+
+
+def _compares_floats(eqn: JaxprEqn) -> bool:
+    aval: Any = eqn.invars[0].aval
+    is_comparison = eqn.primitive.name in ("eq", "ne", "lt", "le", "gt", "ge")
+    return is_comparison and jnp.issubdtype(aval.dtype, jnp.inexact)

@@ -110,6 +110,17 @@ def test_only_the_sensors_are_stacked_for_what_mixes_frames(mix, store):
     assert largest_temporary(ours, RATE) == STEPS * len(SENSORS)
 
 
+def test_frames_that_are_compared_with_their_maximum_come_from_one_run(store):
+    def loss(p):
+        ys = rollout(p)
+        return jnp.where(ys == ys.max(0), ys * OBSERVED, 0).sum()
+
+    ours = diskvjp.offload(loss, store=store, memory=16_000)
+    with uses(store):
+        assert_close(jax.grad(ours)(RATE), jax.grad(loss)(RATE))
+    assert largest_temporary(ours, RATE) == STEPS * SIZE
+
+
 def test_the_passes_leak_no_tracer(store):
     with jax.checking_leaks():
         ours = diskvjp.offload(FLAT["picked"], store=store)
