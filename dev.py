@@ -88,6 +88,8 @@ def install(extra: str | None, lock_name: str, environment: Path = ENVIRONMENT) 
     else:
         pip_install("--no-deps", f"--requirement={lock}", environment=environment)
     stamp.write_text(wanted)
+    if extra == "dev":  # It includes the tests' packages.
+        stamp.with_name("installed-test").write_text(wanted)
 
 
 def install_azurite() -> None:

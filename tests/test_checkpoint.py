@@ -29,6 +29,7 @@ def checkpoint(store, strategy):
     ],
 )
 @pytest.mark.either_strategy
+@pytest.mark.half_slow
 def test_transformations(name, checkpoint, store):
     transform, recordings, replays = TABLE[name]
     actual = jax.jit(transform(checkpoint(block)))(PARAMS)

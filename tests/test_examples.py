@@ -170,6 +170,7 @@ def test_fwi_explains_bad_input(args, message, run_here, tmp_path, capsys):
     assert re.search(f"error: .*{message}", capsys.readouterr().err)
 
 
+@pytest.mark.slow
 def test_custom_vjp(run):
     report = run("custom_vjp.py")
     assert report["relative error"][0] < 1e-5
@@ -186,6 +187,7 @@ def test_adaptive_ode(run):
     assert report["fitted rates"] == pytest.approx(report["true rates"], rel=0.03)
 
 
+@pytest.mark.slow
 def test_four_d_var(run, tmp_path):
     report = run("four_d_var.py")
     assert report["relative error"][0] < 1e-4
@@ -209,6 +211,7 @@ def test_four_d_var_leaves_a_dataset_that_it_cannot_use(run_here, tmp_path, caps
     assert xarray.open_zarr(tmp_path / "theirs.zarr", chunks=None).identical(theirs)
 
 
+@pytest.mark.slow
 def test_sharded_wave(run):
     report = run("sharded_wave.py", env={"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"})
     assert report["devices"][0] == 4

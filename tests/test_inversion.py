@@ -101,6 +101,7 @@ def test_the_linear_map_of_a_while_loop_whose_lanes_stop_apart(options, store):
 
 
 @pytest.mark.parametrize("solver", [optimistix.GaussNewton, optimistix.LevenbergMarquardt])
+@pytest.mark.half_slow
 def test_optimistix_with_an_iterative_solver(solver, store, most_runs):
     def solve(scan):
         inner = lineax.LSMR(1e-5, 1e-5, max_steps=20)

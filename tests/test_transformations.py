@@ -294,6 +294,7 @@ TRUTH, GUESS = np.array([2.0, 0.3], np.float32), np.array([1.5, 0.5], np.float32
     "solver, jac", [(optx.LevenbergMarquardt, "bwd"), (optx.GaussNewton, "fwd")]
 )
 @pytest.mark.either_strategy
+@pytest.mark.slow
 def test_optimistix_fits(solver, jac, disk_scan, store):
     data = decay(lax.scan, TRUTH)
     residual = lambda p, _: decay(disk_scan, p) - data
@@ -304,6 +305,7 @@ def test_optimistix_fits(solver, jac, disk_scan, store):
 
 
 @pytest.mark.either_strategy
+@pytest.mark.slow
 def test_optax_lbfgs_fits(disk_scan, store):
     data = decay(lax.scan, TRUTH)
     loss = lambda p: ((decay(disk_scan, p) - data) ** 2).sum()
