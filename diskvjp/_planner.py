@@ -230,16 +230,11 @@ def choose_plan(
             seconds[option],
         ),
     )
-    if is_free and not best.checkpoints:
+    if is_free and best == _stretched(best, best.segment_length):  # Its memory follows its length.
         length = min(_steady_length(problem, best, budget), _steps(problem))
-        alike = [
-            each for each in seconds if each.strategy == best.strategy and not each.checkpoints
-        ]
-        distance = lambda option: abs(math.log(option.segment_length / length))
-        is_far = lambda option: distance(option) > math.log(_ABOUT_AS_LONG)
-        kinds = _is_ragged, _splits_a_pair
-        flaws = lambda option: (is_far(option) or flaw(problem, option) for flaw in kinds)
-        best = min(alike, key=lambda each: (*flaws(each), distance(each)))
+        alike = [each for each in seconds if each == _stretched(best, each.segment_length)]
+        steady = _stretched(best, length)
+        best = _close_to(problem, steady, alike, _written_bytes(problem, steady) <= allowed)
     return _describe(problem, best)
 
 
@@ -289,15 +284,32 @@ def _steady_length(problem: Problem, like: _Option, budget_bytes: int) -> int:
     """Return the shortest segment that is about as fast as any, once a loop's ends do not count."""
     is_cached = problem.length and _written_bytes(problem, like) <= problem.cache_bytes
     endless = dataclasses.replace(problem, length=_ENDLESS, cache_bytes=2**200 * bool(is_cached))
-    options = (_Option(like.strategy, length, length) for length in _grid(_LONGEST_SEGMENT))
+    options = (_stretched(like, length) for length in _grid(_LONGEST_SEGMENT))
     seconds = {
         option.segment_length: _seconds(endless, option)
         for option in (like, *options)
         if _device_bytes(problem, option) + problem.margin_bytes <= budget_bytes
         and _has_room_for_frames(problem, option.segment_length)
+        and option.checkpoints <= _MOST_CHECKPOINTS
     }
     enough = _ABOUT_AS_FAST * min(seconds.values())
     return min(length for length in seconds if seconds[length] <= enough)
+
+
+def _stretched(like: _Option, length: int) -> _Option:
+    """Return it for another segment: one tape for all of that, or a checkpoint for every block."""
+    tape_length = min(like.tape_length, length) if like.checkpoints else length
+    return _Option(like.strategy, length, tape_length, _divide(length, tape_length) - 1)
+
+
+def _close_to(problem: Problem, ideal: _Option, options: list[_Option], is_valid: bool) -> _Option:
+    """Return the tidiest option that is about as long as the ideal, or else the ideal itself."""
+    distance = lambda option: abs(math.log(option.segment_length / ideal.segment_length))
+    near = [option for option in options if distance(option) <= math.log(_ABOUT_AS_LONG)]
+    if not near:
+        return ideal if is_valid else min(options, key=distance)
+    flaws = lambda option: (_is_ragged(problem, option), _splits_a_pair(problem, option))
+    return min(near, key=lambda option: (*flaws(option), distance(option)))
 
 
 def _has_room_for_frames(problem: Problem, segment_length: int) -> bool:

@@ -49,6 +49,21 @@ def test_memory_does_not_follow_the_number_of_steps(operations):
     assert max(p.device_bytes for p in found) < 1.3 * min(p.device_bytes for p in found)
 
 
+@pytest.mark.parametrize(
+    ("carry", "residual", "operations"), [(4100, 4113, 3e4), (8448, 37120, 6e4)], ids=str
+)
+def test_a_loop_of_few_segments_takes_the_memory_of_a_long_one(carry, residual, operations):
+    problem = Problem(
+        None, carry, residual, carry, residual, 0, 0, operations, 80, cache_bytes=2**31
+    )
+    lengths = 1000, 1300, 4000, 16_001
+    plans = [
+        choose_plan(dataclasses.replace(problem, length=n), "auto", None, 7 * MIB // 2)
+        for n in lengths
+    ]
+    assert max(p.device_bytes for p in plans) < 1.3 * min(p.device_bytes for p in plans)
+
+
 def test_a_plan_keeps_to_max_bytes_if_it_can():
     assert choose(max_bytes=20 * MIB).bytes_written <= 20 * MIB
 
