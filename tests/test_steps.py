@@ -136,14 +136,18 @@ def test_generated_steps_keep_to_their_budgets(seed, store):
     assert temporary_bytes(jax.grad(loss), field) <= memory + 128 * 128 * 4
 
 
-@pytest.mark.parametrize("shape", ["nested", "in turn"])
-def test_one_budget_holds_for_all_the_loops_of_a_function(shape, store):
+@pytest.mark.parametrize(
+    ("shape", "strategy"),
+    [("nested", "auto"), ("in turn", "carries"), ("in turn", "residuals"), ("twice", "residuals")],
+)
+def test_one_budget_holds_for_all_the_loops_of_a_function(shape, strategy, store):
     run = lambda u: lax.scan(lambda u, _: (jnp.sin(u * jnp.roll(u, 1)), None), u, length=400)[0]
     loss = {
         "nested": lambda u: lax.scan(lambda u, _: (run(u), None), u, length=400)[0].sum(),
         "in turn": lambda u: (run(run(u)) + run(2 * u)).sum(),
+        "twice": lambda u: lax.scan(lambda u, _: (jnp.sin(u), u), u, length=400)[1].std(),
     }[shape]
-    ours = jax.grad(diskvjp.offload(loss, store=store, memory=2 * MIB))
+    ours = jax.grad(diskvjp.offload(loss, store=store, memory=2 * MIB, strategy=strategy))
     assert temporary_bytes(ours, jnp.ones(2**13)) <= 2 * MIB
 
 

@@ -306,7 +306,16 @@ class Sweeps:
                 token = self._channel.put(token, index, state.at - start, state.tape)
             return token, state
 
-        return points.repeat(goes_on, segment, point, *points.resume(point, token, state))
+        def with_tape(token: Token, state: _Forward) -> tuple[Token, _Forward]:
+            state = state._replace(tape=self._empty_tape(step.out_types.residuals))
+            token, state = points.repeat(goes_on, segment, point, token, state)
+            return token, state._replace(tape=None)
+
+        start = points.resume(point, token, state._replace(tape=None))
+        if self._writes_carries:
+            return with_tape(*start)
+        # This makes one trip. Outside a loop, XLA would make the tapes of all loops at the outset.
+        return while_loop(lambda both: goes_on(both[1]), lambda both: with_tape(*both), start)
 
     def _replay(self, token: Token, steps: Index) -> Token:
         rows = _divide(steps, self._plan.segment_length) if self._writes_carries else steps
@@ -410,15 +419,17 @@ class Sweeps:
     def _start(self, step: Staged, carry: Tree, at: Index | int = 0, tape: Tree = None) -> _Forward:
         types = step.out_types
         if tape is None:
-            tape = zeros(stacked_types(types.residuals, self._plan.tape_length))
+            tape = self._empty_tape(types.residuals)
         return _Forward(jnp.int32(at), carry, zeros(self._loop.stack(types.ys[0])), tape, None)
+
+    def _empty_tape(self, residuals: Tree) -> Tree:
+        return zeros(stacked_types(residuals, self._plan.tape_length))
 
     def _room(self) -> _Room:
         if not self._writes_carries:
             return _Room(None, None)
         checkpoints = self._revolve and self._revolve.empty_stack(self._parts.carry_types)
-        tape = zeros(stacked_types(self._parts.stored_types, self._plan.tape_length))
-        return _Room(checkpoints, tape)
+        return _Room(checkpoints, self._empty_tape(self._parts.stored_types))
 
     def _example_record(self) -> Tree:
         """Return a record for XLA to infer shardings from. Its values are never computed."""
