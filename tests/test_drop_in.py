@@ -23,6 +23,7 @@ from jax import lax
 from jax.experimental import io_callback
 
 import diskvjp
+from diskvjp._loops import sweeps
 
 
 def gradient_of(loss):
@@ -135,7 +136,8 @@ def test_lengths(length, reverse, disk_scan, store):
 
 @pytest.mark.parametrize("unroll", [2, True, 0, 100])
 @pytest.mark.either_strategy
-def test_unroll(unroll, disk_scan, store):
+def test_unroll(unroll, disk_scan, store, monkeypatch):
+    monkeypatch.setattr(sweeps, "planned_platform", lambda: "cuda")  # A CPU does not unroll.
     make = lambda scan: jax.jit(jax.grad(loss_through(functools.partial(scan, unroll=unroll))))
     assert_matches(make, disk_scan, store, PARAMS)
 

@@ -83,4 +83,9 @@ def test_other_loops_take_single_steps(disk_scan):
 
     assert not in_pairs(jax.jit(jax.grad(in_place)), LARGE)
     assert not in_pairs(gradient(disk_scan), LARGE[:100])
-    assert not in_pairs(gradient(functools.partial(disk_scan, unroll=3)), LARGE)
+
+
+def test_unroll_does_not_multiply_the_steps_of_a_gradient_on_a_cpu(disk_scan):
+    lowered = lambda unroll: gradient(functools.partial(disk_scan, unroll=unroll)).lower(LARGE)
+    single, unrolled = (lowered(unroll).as_text().count("stablehlo.") for unroll in (1, 3))
+    assert single == unrolled

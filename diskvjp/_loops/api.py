@@ -55,7 +55,7 @@ def scan_with_disk_residuals(
         xs: As in `lax.scan`. A leaf may be a `stream`.
         length: As in `lax.scan`.
         reverse: As in `lax.scan`.
-        unroll: As in `lax.scan`.
+        unroll: As in `lax.scan`. A gradient on a CPU goes without it, and is faster so.
         _split_transpose: Accepted, as by `lax.scan`, and ignored.
         store: A URI, a path or an open store. By default, that of `use_store`, else of
             `DISKVJP_STORE`, else a private folder under `SLURM_TMPDIR`, `SCRATCH` or the user's

@@ -76,3 +76,13 @@ class Pace:
         trip = lambda at, state: steps(start + at * self.unroll, self.unroll, state)
         state = fori_loop(np.int32(0), np.int32(trips), trip, state)
         return steps(start + (size - rest), rest, state)
+
+
+def pace_for(platform: str, unroll: int, most: int, in_pairs: bool = False) -> Pace:
+    """Return the pace for a user's `unroll`, where 0 means all, with at most `most` steps a trip.
+
+    A CPU goes without it: there XLA fuses unrolled steps, and computes each many times over.
+    """
+    if platform == "cpu":
+        return Pace(True, min(2 if in_pairs else 1, most), fenced=in_pairs)
+    return Pace(False, min(unroll or most, most))

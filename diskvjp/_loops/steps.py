@@ -122,7 +122,7 @@ def tuned_parts(loop: Loop, platform: str) -> Parts:
 
 @memoized
 def runs_in_pairs(loop: Loop, platform: str) -> bool:
-    """Return whether to take two steps in each trip, where the user has not set `unroll`.
+    """Return whether to take two steps in each trip.
 
     A step that moves one leaf of the carry to another, as a leapfrog does, makes XLA copy
     buffers after each trip. With two steps, the buffers swap roles and swap back. That has been
@@ -133,8 +133,7 @@ def runs_in_pairs(loop: Loop, platform: str) -> bool:
     origins = forwarded_inputs(step.jaxpr)[: len(carry)]
     moved = [aval for aval, origin in zip(carry, origins, strict=True) if origin is not None]
     return (
-        loop.unroll == 1
-        and platform == "cpu"
+        platform == "cpu"
         and compat.barriers_stop_fusion()
         and size_bytes(moved) >= _PAIRS_LEAST_MOVED_BYTES
         and count_work(step.jaxpr).equations <= _PAIRS_MOST_EQUATIONS

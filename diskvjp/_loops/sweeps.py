@@ -54,7 +54,7 @@ from .channels import open_channel
 from .drift import digest_of, drift_between, signature_of, warn_of_drift
 from .loop import Inputs, Loop, Outputs
 from .planning import plan_of, planned_platform
-from .repeat import Pace
+from .repeat import Pace, pace_for
 from .resuming import Resuming, is_resumable
 from .revolve import Revolve
 from .rounding import opaque_scalars
@@ -404,8 +404,7 @@ class Sweeps:
     def _pace(self, rare: bool = False) -> Pace:
         """A `rare` loop is not worth the time to compile it in pairs."""
         in_pairs = not rare and runs_in_pairs(self._loop, self._platform)
-        unroll = min(2 if in_pairs else self._loop.unroll or _MOST_STEPS, self._plan.tape_length)
-        return Pace(self._platform == "cpu", unroll, fenced=in_pairs)
+        return pace_for(self._platform, self._loop.unroll, self._plan.tape_length, in_pairs)
 
     def _signature(self, carry: Tree) -> jax.Array:
         if not self._writes_carries:

@@ -24,7 +24,7 @@ from .._tracing.op import target_platform
 from .._tracing.staged import Staged, memoized
 from .._tracing.trees import Mask, Tree, get_row, set_row, size_bytes, stacked_types, zeros
 from .loop import Inputs, Loop, Outputs
-from .repeat import Pace
+from .repeat import pace_for
 
 Index = jax.Array
 
@@ -139,7 +139,7 @@ def run_in_windows(loop: Loop, args: Inputs) -> Outputs:
     most_bytes = most_window_bytes(windows.step_bytes, options.store.assumed_profile().buffer_bytes)
     most_bytes = min(most_bytes, (options.memory_bytes or most_bytes * 4) // 4)
     length = min(steps, options.segment_length or max(1, most_bytes // windows.step_bytes))
-    pace = Pace(target_platform() == "cpu", min(loop.unroll or length, length))
+    pace = pace_for(target_platform(), loop.unroll, length)
 
     def segment(index: Index, outputs: Outputs) -> Outputs:
         start = index * length
