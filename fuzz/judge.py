@@ -119,6 +119,8 @@ def _judge_error(program: Program, error: Exception) -> Outcome:
     returns_stream = ("set", "streamed") in (leaf[1:3] for leaf in program.get("ys", ()))
     if (program.get("streams") or returns_stream) and "needs the whole of a stream" in str(error):
         return Outcome("refused", re.sub(r" at \S+", "", str(error).partition(",")[0]))
+    if {"offload", "cond"} <= used and "cond whose predicate differs by lane" in str(error):
+        return Outcome("refused", "a stream in a cond whose predicate differs by lane")
     if isinstance(error, NotImplementedError):
         if "io_callback" in used and "io_callback" in str(error) and "reverse" in modes:
             return Outcome("refused", "the body uses the result of an io_callback")

@@ -56,7 +56,10 @@ class Whole(Op):
         raise needs_whole("An operation")
 
     def batch(self, axis: Axis, types: Tree, batched: Mask) -> Batching:
-        raise ValueError(NOT_BY_LANE)
+        raise ValueError(
+            f"{NOT_BY_LANE} A cond whose predicate differs by lane gives them to all that it uses: "
+            "write that as jnp.where."
+        )
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

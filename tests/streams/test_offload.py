@@ -139,6 +139,13 @@ def test_a_use_of_the_whole_array_is_named(store, loss, operation):
         diskvjp.offload(loss, store=store)(PARAMS, diskvjp.stream(OBSERVED))
 
 
+def test_a_cond_that_gives_lanes_to_a_stream_is_named(store):
+    forcing = diskvjp.stream(FORCING)
+    lane = lambda p: lax.cond(p[0] > 0, lambda p: run(p, forcing).sum(), jnp.sum, p)
+    with pytest.raises(ValueError, match="cond whose predicate differs by lane"):
+        diskvjp.offload(jax.vmap(lane), store=store)(jnp.stack([PARAMS, -PARAMS]))
+
+
 class Target:
     """An array that counts how often each element is written."""
 
