@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 import diskvjp
+from diskvjp._sizes import parse_size
 
 from .catalog import Case, Row
 
@@ -58,6 +59,8 @@ def _at_length(case: Case, steps: int, store: diskvjp.Store, rounds: int) -> Row
     row = {
         "steps": steps,
         "wrapped_bytes": wrapped.memory_bytes,
+        "budget_bytes": parse_size(case.memory, "memory"),
+        "cotangent_bytes": sum(np.asarray(leaf).nbytes for leaf in jax.tree.leaves(args[0])),
         "explained_share": report.memory_bytes / wrapped.memory_bytes,
         "loops": [f"{loop.source}: {loop.reason}" for loop in report.loops],
         "taken": any(loop.taken for loop in report.loops),

@@ -58,6 +58,8 @@ def _survey_misses(row: Row) -> Iterator[str]:
     for length in (short, long):
         if not length["taken"]:
             yield "no loop was taken"
+        if length["wrapped_bytes"] - length["cotangent_bytes"] > length["budget_bytes"]:
+            yield f"it exceeds its budget of {_mib(length['budget_bytes'])} MiB"
         if "error" in length:
             yield from _gradient_misses(length)
         if not abs(length["explained_share"] - 1) <= MOST_MISESTIMATE:
