@@ -36,14 +36,15 @@ def test_offload_of_lanes_that_stop_apart(depth, store):
         assert_close(actual, (loss(PARAMS), jax.jacfwd(loss)(PARAMS)))
 
 
-@pytest.mark.parametrize("source", ["stream", "callback"])
+@pytest.mark.parametrize("source", ["stream", "sequential", "expand_dims", "broadcast_all"])
 def test_stopped_lanes_that_read_from_the_host_leak_no_nan(source, store):
     table = np.linspace(0.5, 1, 40, dtype=np.float32)
-    look_up = lambda at: table[np.asarray(at)]
-    reads = {
-        "stream": lambda at: diskvjp.stream(table)[at],
-        "callback": lambda at: jax.pure_callback(look_up, table[0], at, vmap_method="sequential"),
-    }
+    look_up = lambda at, shift: table[np.asarray(at) + np.asarray(shift)]
+
+    def read(at):
+        if source == "stream":
+            return diskvjp.stream(table)[at]
+        return jax.pure_callback(look_up, table[0], at, 0, vmap_method=source)
 
     def loss(read, rates):
         step = lambda rate, at, x: (at + 1, x + read(at) * jnp.sqrt(rate * (1 - x)))
@@ -52,9 +53,7 @@ def test_stopped_lanes_that_read_from_the_host_leak_no_nan(source, store):
 
     rates = jnp.array([0.1, 9.0, 0.5])
     with uses(store):
-        actual = jax.grad(diskvjp.offload(functools.partial(loss, reads[source]), store=store))(
-            rates
-        )
+        actual = jax.grad(diskvjp.offload(functools.partial(loss, read), store=store))(rates)
     assert_close(actual, jax.jacfwd(functools.partial(loss, jnp.asarray(table).__getitem__))(rates))
 
 

@@ -125,6 +125,9 @@ def _operand_axes(eqn: JaxprEqn, wanted: list[Any]) -> list[Axes]:
     for which, axis in enumerate(wanted):
         if axis is _UNREAD:
             continue
+        if axis is not None and compat.takes_whole_batches(eqn):
+            found.append(_through_foreign_call(eqn, axis, shape_of(eqn.outvars[which])[axis]))
+            continue
         if axis is None or not (link_to(eqn, axis) or eqn.primitive.name == "reshape"):
             raise MixesError
         lanes = Span(axis, 0, 1, shape_of(eqn.outvars[which])[axis], 1)
@@ -133,6 +136,13 @@ def _operand_axes(eqn: JaxprEqn, wanted: list[Any]) -> list[Axes]:
             raise MixesError
         found.append([span and span.axis for span in spans])
     return found
+
+
+def _through_foreign_call(eqn: JaxprEqn, axis: int, lanes: int) -> Axes:
+    sizes = [shape_of(operand)[axis : axis + 1] for operand in eqn.invars]
+    if not set(sizes) <= {(lanes,), (1,)}:
+        raise MixesError
+    return [axis if size == (lanes,) else None for size in sizes]
 
 
 def _through_loop(loop: compat.LoopEquation, wanted: list[Any]) -> Axes:

@@ -28,6 +28,7 @@ from .equations import (
     random_bits_setting,
     rebuild,
     source_of,
+    takes_whole_batches,
     with_weak_type,
     without_consts,
 )
@@ -93,6 +94,7 @@ __all__ = [
     "scan_forgets_rules",
     "source_of",
     "spans_devices",
+    "takes_whole_batches",
     "with_weak_type",
     "without_consts",
     "x64_is_global",

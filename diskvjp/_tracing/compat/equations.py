@@ -349,6 +349,15 @@ def called_back(eqn: JaxprEqn) -> Any:
     return getattr(eqn.params.get("callback"), "callback_func", None) if is_callback else None
 
 
+def takes_whole_batches(eqn: JaxprEqn) -> bool:
+    """Return whether it calls foreign code that promises to treat a `vmap`'s lanes one by one.
+
+    The lanes are then the same axis of every operand and result, of length 1 where they are shared.
+    """
+    is_foreign = eqn.primitive.name in ("pure_callback", "ffi_call")
+    return is_foreign and eqn.params.get("vmap_method") in ("expand_dims", "broadcast_all")
+
+
 def random_bits_setting(eqn: JaxprEqn) -> list[str]:
     """Return the flag by which equal keys give other bits, if the equation has to do with keys."""
     if not eqn.primitive.name.startswith(("random", "threefry")):
