@@ -1,17 +1,17 @@
 """Differentiate JAX loops too long for memory by keeping their residuals in a store."""
 
-from ._backends import Backend, register_backend
-from ._bridge.choice import use_store
-from ._errors import StoreError, StoreWarning
-from ._explain import explain
-from ._loops.api import (
+from ._api.checkpoint import checkpoint
+from ._api.explain import explain
+from ._api.loops import (
     fori_loop_with_disk_residuals,
     plan,
     scan_with_disk_residuals,
     while_loop_with_disk_residuals,
 )
-from ._loops.checkpoint import checkpoint
-from ._offload import offload
+from ._api.offload import offload
+from ._backends import Backend, register_backend
+from ._bridge.choice import use_store
+from ._errors import StoreError, StoreWarning
 from ._planner import Plan
 from ._saving.api import Handle, load, save
 from ._store import Stats, Store, open_store

@@ -16,3 +16,7 @@ class StoreWarning(UserWarning):
 
 def warn(message: str) -> None:
     warnings.warn(message, StoreWarning, stacklevel=2)
+
+
+class PassFailedWarning(RuntimeWarning):
+    """A pass raised, and the program runs without it. The tests and the fuzzer make it an error."""

@@ -19,7 +19,7 @@ from jax.sharding import AxisType
 
 import diskvjp
 from diskvjp._bridge import shards
-from diskvjp._loops import planning
+from diskvjp._plan import planning
 
 FIELD = np.linspace(0, 1, 8 * 16, dtype=np.float32).reshape(8, 16)
 RATE = np.float32(0.9)

@@ -23,7 +23,7 @@ from jax import lax
 from jax.experimental import io_callback
 
 import diskvjp
-from diskvjp._loops import sweeps
+from diskvjp._sweep import sweeps
 
 
 def gradient_of(loss):

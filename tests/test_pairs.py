@@ -10,7 +10,7 @@ import pytest
 from checks import assert_matches, with_checkpoints
 
 import diskvjp
-from diskvjp._loops import planning
+from diskvjp._plan import planning
 from diskvjp._tracing import compat
 
 LARGE = np.linspace(0.1, 0.4, 2**14, dtype=np.float32)

@@ -12,7 +12,7 @@ from jax import lax
 from test_while_loop import BATCH, bounded_while, growth
 
 import diskvjp
-from diskvjp._loops import planning
+from diskvjp._plan import planning
 
 SHAPES = [(), (1,), (3,), (2, 3)]
 OPERATIONS = [

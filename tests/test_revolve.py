@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 from diskvjp._binomial import blocks_run_past
-from diskvjp._loops.revolve import Revolve
+from diskvjp._sweep.revolve import Revolve
 
 MOST = 60
 

@@ -20,8 +20,8 @@ from checks import (
 from jax import lax
 
 import diskvjp
-from diskvjp._loops import sweeps
-from diskvjp._loops.shifts import padding_slices
+from diskvjp._step.shifts import padding_slices
+from diskvjp._sweep import sweeps
 from diskvjp._tracing.staged import stage
 
 MIB = 2**20

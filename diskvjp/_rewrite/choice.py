@@ -15,9 +15,9 @@ from typing import NamedTuple
 
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from .._loops.convert import disk_equation, is_loop
-from .._loops.linearity import has_marks
-from .._loops.options import Options
+from .._ad.convert import disk_equation, is_loop
+from .._ad.linearity import has_marks
+from .._loop.options import Options
 from .._planner import DEFAULT_MEMORY_BYTES
 from .._sizes import format_size
 from .._streams.ops import moves_frames

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
-from .._loops.convert import loop_in
-from .._loops.loop import write_only
+from .._ad.convert import loop_in
+from .._loop.loop import write_only
 from .._sizes import format_size
 from .._tracing import compat
 from .._tracing.compat import Kind

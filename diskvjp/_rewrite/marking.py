@@ -10,8 +10,8 @@ from typing import Any
 
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from .._loops.linearity import has_marks, marked
-from .._loops.options import Options
+from .._ad.linearity import has_marks, marked
+from .._loop.options import Options
 from .._tracing import compat
 from .._tracing.interpreter import inlined, interpret, retrace, staged_of
 from .._tracing.jaxprs import all_equations, inner_jaxprs

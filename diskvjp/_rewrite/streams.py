@@ -19,8 +19,8 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 from jax.lax import scan
 
-from .._loops.convert import loop_in, run_on_disk
-from .._loops.ops import Plain
+from .._ad.convert import loop_in, run_on_disk
+from .._ad.ops import Plain
 from .._streams.ops import Put, Whole, is_op, needs_whole
 from .._streams.views import View, is_view, scan_over_views
 from .._tracing import compat

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from .._loops.convert import is_loop
+from .._ad.convert import is_loop
 from .._tracing import compat
 from .._tracing.compat import Kind
 from .._tracing.jaxprs import inner_jaxprs, op_of, uses_refs, variables

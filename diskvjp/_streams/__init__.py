@@ -9,5 +9,5 @@
 | `targets` | on the host: writing behind the computation |
 | `arrays` | what is particular to Zarr, h5py, xarray and memmaps |
 
-A step reads or writes with one call to the host. `_loops/windows.py` makes that one for a segment.
+A step reads or writes with one call to the host. `_step/windows.py` makes that one for a segment.
 """

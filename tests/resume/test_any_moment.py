@@ -11,7 +11,7 @@ from checks import PARAMS, assert_close, assert_same_bits, loss_through, with_ch
 from jax import lax
 
 import diskvjp
-from diskvjp._loops import stored_plan
+from diskvjp._plan import stored_plan
 
 from .jobs import backward, disk_scan, expected, forward, only_results
 

@@ -11,7 +11,7 @@ from checks import PARAMS, assert_close, counting, uses, with_checkpoints
 from jax import lax
 
 import diskvjp
-from diskvjp._loops import planning
+from diskvjp._plan import planning
 
 DATA = np.random.default_rng(0).uniform(-1, 1, (11, 3)).astype(np.float32)
 

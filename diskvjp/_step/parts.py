@@ -6,6 +6,8 @@ import jax
 from jax.extend.core import JaxprEqn, Var
 
 from .._bridge.lossy import LOSSY
+from .._loop.adjoint import Taped
+from .._loop.loop import Inputs, Loop
 from .._tracing import compat, jaxprs
 from .._tracing.cost import count_work
 from .._tracing.jaxprs import forwarded_inputs, variables
@@ -22,8 +24,6 @@ from .._tracing.trees import (
     nothing_of,
     size_bytes,
 )
-from .adjoint import Taped
-from .loop import Inputs, Loop
 from .residuals import rebuilding, values_to_store
 from .rounding import rounding_alike
 from .tuning import tuned

@@ -19,7 +19,7 @@ from .._tracing import compat
 from .._tracing.interpreter import Marked, retrace_marking
 from .._tracing.jaxprs import is_zero, variables
 from .._tracing.staged import Staged
-from .fusion import FEWEST_ELEMENTS
+from .repeated_work import FEWEST_ELEMENTS
 
 # Each fused pad tests every element's position. Beyond this many, one copy is cheaper.
 _MOST_SLICES = 7

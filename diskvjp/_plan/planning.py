@@ -11,6 +11,7 @@ import jax
 
 from .._bridge.lossy import LOSSY
 from .._bridge.shards import Shards
+from .._loop.loop import Loop
 from .._planner import (
     ASSUMED_STEPS,
     DEFAULT_MEMORY_BYTES,
@@ -21,16 +22,15 @@ from .._planner import (
     seconds_for,
 )
 from .._sizes import format_size
+from .._step.parts import runs_in_pairs, take_apart
 from .._store import Job, Profile
 from .._tracing.cost import count_work
 from .._tracing.op import target_platform
 from .._tracing.staged import memoized
 from .._tracing.traits import traits_of
 from .._tracing.trees import mask_from, size_bytes
-from .channels import local_shards, stored_bytes
 from .footprint import Footprint, footprint_of
-from .loop import Loop
-from .steps import runs_in_pairs, take_apart
+from .records import local_shards, stored_bytes
 from .stored_plan import plan_to_resume
 
 _logger = logging.getLogger("diskvjp")

@@ -15,9 +15,9 @@ import numpy as np
 from jax import lax
 
 from .._bridge.lossy import LOSSY
+from .._loop.loop import Loop
 from .._planner import Plan
 from .._tracing.trees import Tree
-from .loop import Loop
 
 _MOST_LEAVES = 4
 _MOST_ELEMENTS = 2**13

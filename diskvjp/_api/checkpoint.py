@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax.lax import scan
 
+from .._ad.convert import run_on_disk
 from .._bridge.choice import StoreLike
+from .._loop.options import check_options
 from .._tracing.arguments import Static
 from .._tracing.trees import Tree, types_of, zeros
-from .convert import run_on_disk
-from .options import check_options
 
 F = TypeVar("F", bound=Callable[..., Any])
 

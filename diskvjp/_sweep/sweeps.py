@@ -35,6 +35,12 @@ from jax.lax import while_loop
 from .._bridge.channel import Token
 from .._bridge.marks import as_uniform, retype
 from .._bridge.points import FINISHED, Points
+from .._loop.adjoint import Adjoint, Taped
+from .._loop.loop import Inputs, Loop, Outputs
+from .._plan.planning import plan_of, planned_platform
+from .._step.parts import runs_in_pairs, tuned_parts
+from .._step.rounding import opaque_scalars
+from .._step.undo import Saved, undo_step
 from .._tracing.staged import Staged
 from .._tracing.traits import Traits
 from .._tracing.trees import (
@@ -49,17 +55,11 @@ from .._tracing.trees import (
     stacked_types,
     zeros,
 )
-from .adjoint import Adjoint, Taped
 from .channels import open_channel
 from .drift import digest_of, drift_between, signature_of, warn_of_drift
-from .loop import Inputs, Loop, Outputs
-from .planning import plan_of, planned_platform
 from .repeat import Pace, pace_for
 from .resuming import Resuming, is_resumable
 from .revolve import Revolve
-from .rounding import opaque_scalars
-from .steps import runs_in_pairs, tuned_parts
-from .undo import Saved, undo_step
 
 Index = jax.Array
 Counts = set[int] | None

@@ -10,7 +10,7 @@ from .._tracing.interpreter import flattened, retrace, staged_of
 from .._tracing.jaxprs import stops_by_lane, uses_refs
 from .._tracing.staged import Staged
 from .._tracing.trees import Tree
-from .fusion import FEWEST_ELEMENTS, without_repeated_work
+from .repeated_work import FEWEST_ELEMENTS, without_repeated_work
 from .shifts import concatenating_pads, padding_slices
 from .updates import updating_in_place
 

@@ -9,11 +9,11 @@ import dataclasses
 from typing import Any
 
 from .._binomial import reach
+from .._loop.loop import Loop
 from .._planner import ASSUMED_STEPS, Plan, Problem, choose_plan, seconds_for
 from .._store import Job
 from .._tracing.fingerprint import NoFingerprintError, fingerprint
 from .identity import name_of
-from .loop import Loop
 
 _FIELDS = ("strategy", "segment_length", "tape_length", "checkpoints")
 _RECORDS_SHARE = 0.5  # Of `max_bytes`, where that can be had.

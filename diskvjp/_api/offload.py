@@ -11,19 +11,19 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
-from ._bridge.choice import StoreLike
-from ._loops.options import Options, check_options
-from ._planner import DEFAULT_MEMORY_BYTES
-from ._rewrite.choice import Decision, take_loops
-from ._rewrite.growth import RETURNED, growing_arrays
-from ._rewrite.marking import with_marked_loops
-from ._rewrite.restructure import Restructuring
-from ._rewrite.streams import resolved, uses_streams
-from ._rewrite.weights import total_weight
-from ._sizes import format_size
-from ._streams.api import advice_on, replace_streams, streams_as_arrays, warn_of_memmaps
-from ._tracing import compat
-from ._tracing.arguments import (
+from .._bridge.choice import StoreLike
+from .._loop.options import Options, check_options
+from .._planner import DEFAULT_MEMORY_BYTES
+from .._rewrite.choice import Decision, take_loops
+from .._rewrite.growth import RETURNED, growing_arrays
+from .._rewrite.marking import with_marked_loops
+from .._rewrite.restructure import Restructuring
+from .._rewrite.streams import resolved, uses_streams
+from .._rewrite.weights import total_weight
+from .._sizes import format_size
+from .._streams.api import advice_on, replace_streams, streams_as_arrays, warn_of_memmaps
+from .._tracing import compat
+from .._tracing.arguments import (
     Watch,
     apply_changes,
     freeze,
@@ -31,10 +31,10 @@ from ._tracing.arguments import (
     is_frozen_solid,
     thaw,
 )
-from ._tracing.content import content_of
-from ._tracing.derivative import own_copy
-from ._tracing.staged import Staged
-from ._tracing.trees import Tree
+from .._tracing.content import content_of
+from .._tracing.derivative import own_copy
+from .._tracing.staged import Staged
+from .._tracing.trees import Tree
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -13,9 +13,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from .._loop.loop import Inputs, Lifted, Loop, Outputs
 from .._tracing.staged import Axis, leading_axes, memoized, stage
 from .._tracing.trees import drop, fill, get_row, keep, mask_of, size_bytes
-from .loop import Inputs, Lifted, Loop, Outputs
 
 # Below this, the lanes' own cotangents cost less than borrowing does.
 _LEAST_SHARED_BYTES = 2**18

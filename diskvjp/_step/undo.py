@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
+from .._loop.adjoint import Adjoint
+from .._loop.loop import Inputs, Outputs
 from .._tracing.staged import Staged, memoized, stage
 from .._tracing.trees import Tree
-from .adjoint import Adjoint
-from .loop import Inputs, Outputs
-from .steps import take_apart
+from .parts import take_apart
 from .tuning import tuned
 
 

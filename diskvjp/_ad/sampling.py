@@ -18,13 +18,13 @@ import numpy as np
 from jax import lax
 from jax.lax import scan
 
+from .._loop.loop import Inputs, Loop, Outputs, counting
 from .._tracing.interpreter import inlined
 from .._tracing.jaxprs import map_equations
 from .._tracing.op import Op
 from .._tracing.staged import Staged, memoized, stage
 from .._tracing.trees import Tree, stacked_types
 from .linearity import has_marks, marked, sampled_p
-from .loop import Inputs, Loop, Outputs, counting
 
 # Up to here a stride is written out, so that the passes over a step see all of it.
 _MOST_WRITTEN_OUT = 12

@@ -7,10 +7,10 @@ import jax
 
 from .._bridge.lossy import LOSSY
 from .._bridge.shards import Shards
+from .._loop.loop import Loop
+from .._step.parts import take_apart
 from .._tracing.fingerprint import NoFingerprintError, essence, fingerprint
 from .._tracing.staged import memoized
-from .loop import Loop
-from .steps import take_apart
 
 
 def software() -> dict[str, str]:

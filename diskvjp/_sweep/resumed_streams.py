@@ -17,6 +17,8 @@ import numpy as np
 import xxhash
 
 from .._bridge.shards import Shards
+from .._loop.loop import Inputs, Loop
+from .._step.parts import take_apart
 from .._streams import arrays
 from .._streams.api import KEY_TYPES, key_in
 from .._streams.ops import Put
@@ -25,8 +27,6 @@ from .._streams.targets import Target, drain, watchers
 from .._tracing.fingerprint import NoFingerprintError
 from .._tracing.jaxprs import all_equations, op_of
 from .._tracing.trees import Tree, fill, keep, nothing_of
-from .loop import Inputs, Loop
-from .steps import take_apart
 
 _DIGEST = jax.ShapeDtypeStruct((4,), np.uint32)
 

@@ -12,6 +12,8 @@ from typing import Any
 import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
+from .._loop.loop import Inputs, Loop, Outputs
+from .._loop.options import Options
 from .._tracing import compat
 from .._tracing.derivative import Linear
 from .._tracing.jaxprs import map_equations, op_of, stops_by_lane, uses_refs
@@ -19,9 +21,7 @@ from .._tracing.op import op_p
 from .._tracing.staged import Staged
 from .._tracing.traits import Traits
 from .._tracing.trees import Tree
-from .loop import Inputs, Loop, Outputs
 from .ops import Plain, plain
-from .options import Options
 from .sampling import with_marks
 
 # `lax` traces a body once for each function and types. Each trace has one loop, compiled once.

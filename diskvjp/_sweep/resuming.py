@@ -13,17 +13,17 @@ from .._bridge.channel import Channel
 from .._bridge.lossy import LOSSY
 from .._bridge.points import Points, SavedPoints
 from .._bridge.resumable import Task
+from .._loop.adjoint import Adjoint
+from .._loop.loop import Inputs, Loop
+from .._plan.identity import name_of, software
+from .._plan.planning import is_rehearsing, plan_of
+from .._plan.stored_plan import entry_for
 from .._store import Outline
 from .._tracing.fingerprint import NoFingerprintError, fingerprint
 from .._tracing.op import is_sweep_nested
 from .._tracing.staged import memoized
 from .._tracing.trees import Mask, Tree
-from .adjoint import Adjoint
-from .identity import name_of, software
-from .loop import Inputs, Loop
-from .planning import is_rehearsing, plan_of
 from .resumed_streams import Written, targets_of, with_data_for_keys
-from .stored_plan import entry_for
 
 
 def is_resumable(loop: Loop) -> bool:

@@ -10,21 +10,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
-from ._loops.channels import local_shards
-from ._loops.convert import loop_in
-from ._loops.loop import Loop
-from ._loops.planning import Rehearsal
-from ._planner import Plan, seconds_of_work
-from ._rewrite.choice import reason_left
-from ._rewrite.equinox import is_equinox_while
-from ._rewrite.growth import Growing, growing_arrays
-from ._rewrite.weights import weight_of
-from ._sizes import format_size
-from ._tracing import compat
-from ._tracing.cost import operations_of
-from ._tracing.interpreter import staged_of
-from ._tracing.jaxprs import all_equations, inner_jaxprs
-from ._tracing.trees import shapes_of
+from .._ad.convert import loop_in
+from .._loop.loop import Loop
+from .._plan.planning import Rehearsal
+from .._plan.records import local_shards
+from .._planner import Plan, seconds_of_work
+from .._rewrite.choice import reason_left
+from .._rewrite.equinox import is_equinox_while
+from .._rewrite.growth import Growing, growing_arrays
+from .._rewrite.weights import weight_of
+from .._sizes import format_size
+from .._tracing import compat
+from .._tracing.cost import operations_of
+from .._tracing.interpreter import staged_of
+from .._tracing.jaxprs import all_equations, inner_jaxprs
+from .._tracing.trees import shapes_of
 
 _DEVICES = {"cpu": "cpu", "gpu": "cuda", "cuda": "cuda", "rocm": "rocm", "tpu": "tpu"}
 # A loop that is left is listed if it has this share of the memory.

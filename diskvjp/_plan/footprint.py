@@ -14,14 +14,14 @@ import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from .._bridge.shards import Shards
+from .._loop.loop import Loop, write_only
+from .._step.parts import tuned_parts
+from .._step.undo import undo_step
 from .._tracing import compat
 from .._tracing.jaxprs import inner_jaxprs, op_of, variables
 from .._tracing.primitives import FUSIBLE, MOVES, REDUCTIONS
 from .._tracing.staged import Staged, memoized
 from .._tracing.trees import drop, shapes_of, size_bytes
-from .loop import Loop, write_only
-from .steps import tuned_parts
-from .undo import undo_step
 
 _logger = logging.getLogger("diskvjp")
 

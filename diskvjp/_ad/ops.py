@@ -20,6 +20,33 @@ import numpy as np
 from .._bridge.channel import NO_RUN
 from .._bridge.marks import retype
 from .._bridge.shards import Shards
+from .._loop.adjoint import (
+    Adjoint,
+    adjoint_of,
+    by_forward_rules,
+    dual_adjoint,
+    linear_part,
+    linearized,
+    reverse_in_memory,
+    reversed_adjoint,
+    taped,
+    untaped,
+)
+from .._loop.loop import (
+    Inputs,
+    Loop,
+    Outputs,
+    batched_lane_step,
+    batched_loop,
+    counting,
+    diverges,
+    dual_loop,
+    independent_part,
+    perturbed,
+)
+from .._plan.planning import is_rehearsing, plan_of
+from .._sweep.streaming import run_in_windows
+from .._sweep.sweeps import Receipt, Sweeps
 from .._tracing.cost import Work, loop_work
 from .._tracing.derivative import derivative, differentiate
 from .._tracing.op import Batching, Op, Vmapped, transpose_by_gradient
@@ -41,35 +68,8 @@ from .._tracing.trees import (
     unpair,
     zeros,
 )
-from .adjoint import (
-    Adjoint,
-    adjoint_of,
-    by_forward_rules,
-    dual_adjoint,
-    linear_part,
-    linearized,
-    reverse_in_memory,
-    reversed_adjoint,
-    taped,
-    untaped,
-)
 from .lockstep import in_lockstep, shares_much
-from .loop import (
-    Inputs,
-    Loop,
-    Outputs,
-    batched_lane_step,
-    batched_loop,
-    counting,
-    diverges,
-    dual_loop,
-    independent_part,
-    perturbed,
-)
-from .planning import is_rehearsing, plan_of
 from .sampling import is_sampled, run_in_strides
-from .sweeps import Receipt, Sweeps
-from .windows import run_in_windows
 
 _NO_END = np.zeros(2, np.uint32)
 

@@ -10,15 +10,15 @@ import numpy as np
 # Bound now, so that a user may set `jax.lax.scan` and its siblings to the functions below.
 from jax.lax import fori_loop, while_loop
 
+from .._ad.convert import is_loop, loop_of, run_on_disk
+from .._ad.sampling import in_strides, is_sampled
 from .._bridge.choice import StoreLike
+from .._loop.adjoint import taped
+from .._loop.options import check_options
+from .._plan.planning import plan_of
 from .._planner import NO_STEPS, Plan
 from .._streams.api import Stream, advice_on, replace_streams, warn_of_memmaps
 from .._streams.views import scan_over_views
-from .adjoint import taped
-from .convert import is_loop, loop_of, run_on_disk
-from .options import check_options
-from .planning import plan_of
-from .sampling import in_strides, is_sampled
 
 Carry = TypeVar("Carry")
 X = TypeVar("X")

@@ -1,0 +1,1 @@
+"""What users call: the loops, `checkpoint`, `offload`, `explain` and `verify`."""

@@ -1,0 +1,1 @@
+"""A loop as plain data, and the pairs of steps that its derivatives are made of."""

@@ -1,0 +1,1 @@
+"""Measures a loop, and settles its plan."""

@@ -1,0 +1,1 @@
+"""Runs a loop a segment at a time."""
