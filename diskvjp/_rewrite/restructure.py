@@ -2,11 +2,13 @@
 
 import dataclasses
 import logging
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
+from .._errors import PassFailedWarning
 from .._streams.ops import Whole, is_op
 from .._tracing import compat
 from .._tracing.compat import Kind
@@ -62,8 +64,8 @@ class Restructuring:
         function = localized(function, self.in_loop) if self.with_streams else function
         try:
             function = self._without_trajectories(function)
-        except Exception:  # The program is right as it is, and `growth` will say what it keeps.
-            _logger.warning("offload could not rewrite a trajectory, and leaves it", exc_info=True)
+        except Exception as error:  # The program is right as it is; `growth` says what it keeps.
+            _report_failure(error)
         function = self._without_whole_streams(function) if self.with_streams else function
         return _replacing(function, self._changes_inside, self._rebuilt)
 
@@ -200,6 +202,17 @@ class Restructuring:
             if twice and 2 * _kept_bytes(twice := self._sunk(twice, runs - 1)) < left:
                 return twice
         return sunk
+
+
+def _report_failure(error: Exception) -> None:
+    _logger.info("offload could not rewrite a trajectory", exc_info=error)
+    warnings.warn(
+        f"diskvjp.offload failed to rewrite a trajectory ({type(error).__name__}: {error}). The "
+        "result is right, but the trajectory stays in memory. This is a fault in diskvjp: please "
+        'report it, with the traceback that the logger "diskvjp" gives at level INFO.',
+        PassFailedWarning,
+        stacklevel=1,  # So that a filter on diskvjp's modules matches.
+    )
 
 
 def _replacing(

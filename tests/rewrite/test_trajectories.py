@@ -10,6 +10,7 @@ from checks import assert_close, uses
 from jax import lax
 
 import diskvjp
+from diskvjp._errors import PassFailedWarning
 
 SIZE, STEPS = 16, 40
 SENSORS = np.array([1, 5, 11])
@@ -195,3 +196,12 @@ def test_what_still_grows_is_named_once(store):
         for variant in (1, 2):
             jax.eval_shape(lambda p, variant=variant: ours(p, variant), RATE)
     assert len(seen) == 1
+
+
+def test_a_pass_that_raises_asks_for_a_report_and_leaves_the_program(store, monkeypatch):
+    monkeypatch.setattr("diskvjp._rewrite.restructure.sink_consumers", lambda *_: 1 / 0)
+    loss = lambda p: rollout(p).mean()
+    with pytest.raises(PassFailedWarning):  # Every other test would fail so.
+        jax.eval_shape(diskvjp.offload(loss, store=store), RATE)
+    with pytest.warns(PassFailedWarning, match="ZeroDivisionError.*report"), uses(store):
+        assert_close(jax.grad(diskvjp.offload(loss, store=store))(RATE), jax.grad(loss)(RATE))
