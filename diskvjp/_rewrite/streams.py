@@ -22,7 +22,7 @@ from jax.lax import scan
 from .._ad.convert import loop_in, run_on_disk
 from .._ad.ops import Plain
 from .._streams.ops import Put, Whole, is_op, needs_whole
-from .._streams.views import View, is_view, scan_over_views
+from .._streams.views import View, is_view, saturated, scan_over_views
 from .._tracing import compat
 from .._tracing.compat import Kind
 from .._tracing.interpreter import Values, flattened, interpret, staged_of
@@ -255,7 +255,7 @@ def _slice(eqn: JaxprEqn, _: bool, view: View) -> Any:
 
 def _dynamic_slice(eqn: JaxprEqn, in_loop: bool, view: View, start: Any, *starts: Any) -> Any:
     rows = shape_of(eqn.outvars[0])[0]
-    part = view.part(jnp.clip(start, 0, view.shape[0] - rows).astype(np.int32), 1, rows)
+    part = view.part(jnp.clip(saturated(start), 0, view.shape[0] - rows), 1, rows)
     if shape_of(eqn.outvars[0]) == part.shape:
         return dataclasses.replace(
             part, may_load=view.may_load or _is_few(rows, view.shape[0], in_loop)
@@ -270,7 +270,7 @@ def _gather(eqn: JaxprEqn, _: bool, view: View, indices: jax.Array) -> jax.Array
         eqn.params["dimension_numbers"].start_index_map.index(0),
         eqn.params["slice_sizes"][0],
     )
-    indices = jnp.asarray(indices, np.int32)
+    indices = saturated(indices)
     starts = jnp.clip(indices[..., column], 0, view.shape[0] - width)
     frames = view.read((starts[..., None] + np.arange(width, dtype=np.int32)).ravel())
     places = width * jnp.arange(starts.size, dtype=np.int32).reshape(starts.shape)

@@ -7,6 +7,7 @@
 | `ops` | the operations `Whole`, `Rows` and `Put` |
 | `sources`, `cursors` | on the host: which array a key names, and reading it ahead |
 | `targets` | on the host: writing behind the computation |
+| `limits` | how long each may wait, and how much it may hold |
 | `arrays` | what is particular to Zarr, h5py, xarray and memmaps |
 
 A step reads or writes with one call to the host. `_step/windows.py` makes that one for a segment.

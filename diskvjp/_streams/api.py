@@ -2,9 +2,11 @@
 
 import contextlib
 import contextvars
+import inspect
 import math
 import numbers
 import operator
+import sys
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -13,17 +15,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._bridge.choice import choose_store
 from .._sizes import format_size
 from .._store import before_flush
 from .._tracing import compat
 from .._tracing.trees import Tree
 from . import arrays
-from .cursors import Limits
+from .limits import limits_in_force
 from .ops import NOT_BY_LANE, Put, check_devices, needs_whole, writing_traits
 from .sources import Source, next_tick, source_of
 from .targets import Target, drain, has_writers
-from .views import View
+from .views import View, saturated
 
 _LARGE_MEMMAP_BYTES = 32 * 2**20
 _DIGIT = 2**16
@@ -32,6 +33,13 @@ _HANDLE_SHAPE = (4, 2)
 KEY_TYPES = ((2,), np.dtype(np.int32)), (_HANDLE_SHAPE, np.dtype(np.float32))
 """Those of a key and of a handle: the two forms in which a stream enters a loop."""
 
+_MAPS = {
+    function.__code__
+    for function in (
+        *(jax.tree.map, jax.tree.map_with_path),
+        *(jax.tree_util.tree_map, jax.tree_util.tree_map_with_path),
+    )
+}
 _as_arrays = contextvars.ContextVar("as_arrays", default=False)
 # Streams that were made under `jit` are constants of its program, whose end we cannot see.
 _compiled_in: dict[Source, Any] = {}
@@ -43,6 +51,10 @@ class Stream:
 
     As a pytree, its one leaf is a *handle*: a source's number, a tick, a first row and a stride.
     Its digits are floats, so that `jax.grad` gets far enough to be told that a stream is constant.
+
+    The handle is only for transformations to pass on. A function that is mapped over a tree means
+    the data, and no check of its result could tell: `abs` or `[:20]` leave a handle as it is. So
+    such a function gets the stream itself, which slices rightly and refuses the rest.
     """
 
     __array_ufunc__ = None
@@ -80,9 +92,10 @@ class Stream:
         is_frame = getattr(time, "shape", None) == () and jnp.issubdtype(time.dtype, jnp.integer)
         if not is_frame and type(time) is not int:
             return self._array("This index")[index]
-        if not isinstance(time, jax.Array) and not -len(self) <= time < len(self):
+        if not isinstance(time, jax.Array) and not -len(self) <= int(time) < len(self):
             raise IndexError(f"There is no frame {time} in a stream of {len(self)}.")
-        row = jnp.clip(jnp.where(time < 0, time + len(self), time), 0, len(self) - 1)
+        row = saturated(time if isinstance(time, jax.Array) else np.int32(time))
+        row = jnp.clip(jnp.where(row < 0, row + len(self), row), 0, len(self) - 1)
         return self.view().read(row)[tuple(rest)]
 
     def __array__(self, *_: Any, **__: Any) -> Any:
@@ -124,13 +137,21 @@ class Stream:
         return View(found[:2], found[2], found[3], self.shape, self.dtype)
 
     def tree_flatten(self) -> tuple[Any, Any]:
-        if _as_arrays.get() and getattr(self._given, "shape", None) == _HANDLE_SHAPE:
+        has_handle = getattr(self._given, "shape", None) == _HANDLE_SHAPE
+        if has_handle and _as_arrays.get():
             return [self.view().whole()], None
+        if has_handle and _is_mapped_by_user():
+            leaf = StreamAsLeaf(self.shape, self._dtype, self._given, self._owner)
+            return [leaf], (self.shape, self.dtype)
         return [self._handle()], (self.shape, self.dtype)
 
     @classmethod
     def tree_unflatten(cls, kind: Any, leaves: Any) -> Any:
         (handle,) = leaves
+        if isinstance(handle, Stream):
+            return Stream(handle.shape, handle._dtype, handle._given, handle._owner)
+        if isinstance(handle, jax.Array | np.ndarray) and _is_mapped_by_user():
+            return handle  # Such as a frame that the function has picked.
         if isinstance(handle, jax.core.Tracer) and kind and handle.shape != _HANDLE_SHAPE:
             raise TypeError(
                 "JAX has taken a stream apart as if it were in memory. Scan over it with "
@@ -152,6 +173,25 @@ class Stream:
         if not _as_arrays.get():
             raise needs_whole(operation)
         return self.view().whole()
+
+
+class StreamAsLeaf(Stream):
+    """A stream that is no pytree, since JAX goes by the exact class."""
+
+    @property
+    def __jax_array__(self) -> Any:  # type: ignore[override]
+        # JAX looks for this in whatever it is given that is neither an array nor a pytree.
+        raise needs_whole("The function given to jax.tree.map")
+
+
+def _is_mapped_by_user() -> bool:
+    """Return whether the pytree method that asks is run by a `jax.tree.map` from outside JAX."""
+    frame, outermost = sys._getframe(2), None
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("jax."):
+        if frame.f_code.co_flags & inspect.CO_GENERATOR:
+            return False  # The map calls its function from a generator, and that function asks.
+        frame, outermost = frame.f_back, frame.f_code
+    return outermost in _MAPS
 
 
 def _delegate(name: str) -> None:
@@ -248,9 +288,7 @@ def write_stream(target: Any, values: Any) -> None:
     if values.dtype != target.dtype and not np.can_cast(plain, target.dtype, "same_kind"):
         raise TypeError(f"write_stream's target, {name}, holds {target.dtype}, not {values.dtype}.")
     check_devices(values)
-    profile = choose_store(None).assumed_profile()
-    limits = Limits(profile.buffer_bytes, profile.patience_seconds)
-    Put(Target(target), limits, writing_traits(), is_whole=True)(values)
+    Put(Target(target), limits_in_force(), writing_traits(), is_whole=True)(values)
 
 
 @contextlib.contextmanager

@@ -7,25 +7,18 @@ import os
 import threading
 import weakref
 from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from .._backends import PATIENCE_SECONDS
 from .._store.workers import Workers
+from .limits import Limits
 from .sources import Source, checksum_of, next_tick, source_at
 
 _AHEAD_BYTES = 16 * 2**20
 _MOST_THREADS = 4
 # One place in a program may be run by several threads, on different streams.
 _MOST_CURSORS = 2
-
-
-class Limits(NamedTuple):
-    """What a store's settings allow one stream."""
-
-    buffer_bytes: int | None = None
-    patience_seconds: float = PATIENCE_SECONDS
 
 
 @dataclasses.dataclass(eq=False)

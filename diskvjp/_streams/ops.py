@@ -17,7 +17,8 @@ from .._tracing.op import Batching, Op
 from .._tracing.staged import Axis, memoized
 from .._tracing.traits import Traits
 from .._tracing.trees import Mask, Tree, moved_to, nothing_of
-from .cursors import Limits, Reader
+from .cursors import Reader
+from .limits import Limits
 from .targets import Target, Writer, drain
 
 _FLAG = jax.core.ShapedArray((), np.bool_)

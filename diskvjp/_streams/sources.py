@@ -21,7 +21,6 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from .._backends import PATIENCE_SECONDS
 from .._errors import StoreError
 from . import arrays
 
@@ -113,14 +112,13 @@ class Source:
                 "closes over as constant; pass it as an argument instead."
             )
 
-    def digest(self, tick: int | None = None) -> bytes:
+    def digest(self, tick: int, patience_seconds: float) -> bytes:
         """Return a hash of all the data, which does not depend on its chunks. It reads them all."""
         digest = xxhash.xxh3_128(repr((self.shape, self.dtype.str)).encode())
         for block in range(self.block_count):
-            (rows,) = self.read(range(block, block + 1), PATIENCE_SECONDS)
+            (rows,) = self.read(range(block, block + 1), patience_seconds)
             digest.update(_bytes_of(rows))
-            if tick is not None:
-                self.check(block, checksum_of(rows), tick)
+            self.check(block, checksum_of(rows), tick)
         return digest.digest()
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from .._store.workers import Workers
 from . import arrays
-from .cursors import Limits
+from .limits import Limits
 
 _QUEUED_BYTES = 16 * 2**20
 

@@ -11,7 +11,7 @@ import numpy as np
 from jax.lax import scan
 
 from .._tracing.trees import Tree
-from .cursors import Limits
+from .limits import limits_in_force
 from .ops import Whole, check_devices, rows_op
 
 # One body for each function, so that `lax.scan` traces it only once.
@@ -37,7 +37,7 @@ class View:
         """Return the frames of an array of rows, which must all exist."""
         check_devices(rows)
         x64 = bool(jax.enable_x64.value)
-        op = rows_op(jnp.shape(rows), self.shape[1:], self.dtype, Limits(), x64)
+        op = rows_op(jnp.shape(rows), self.shape[1:], self.dtype, limits_in_force(), x64)
         return op(self.key, self.first + self.stride * jnp.asarray(rows, np.int32))
 
     def part(self, start: Any, step: int, length: int) -> "View":
@@ -45,6 +45,14 @@ class View:
         return dataclasses.replace(
             self, first=first, stride=stride, shape=(length, *self.shape[1:])
         )
+
+
+def saturated(index: Any) -> jax.Array:
+    """Return indices of any integer type as int32. One that is too large stays out of range."""
+    index = jnp.asarray(index)
+    own, wanted = jnp.iinfo(index.dtype), jnp.iinfo(np.int32)
+    bounds = np.array([max(own.min, wanted.min), min(own.max, wanted.max)], index.dtype)
+    return jnp.clip(index, *bounds).astype(np.int32)
 
 
 def is_view(node: Any) -> bool:

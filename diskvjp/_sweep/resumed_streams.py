@@ -36,9 +36,12 @@ def with_data_for_keys(loop: Loop, args: Inputs, shards: Shards) -> Tree:
     if not any(map(op_of, all_equations(loop.step.jaxpr))):
         return args
 
+    patience_seconds = loop.options.store.assumed_profile().patience_seconds
+    digest = functools.partial(_digest_of_leaf, patience_seconds)
+
     def replaced(leaf: jax.Array) -> jax.Array:
         may_be_key = (leaf.shape, leaf.dtype) in KEY_TYPES
-        return shards.ask(_digest_of_leaf, [_DIGEST], leaf)[0] if may_be_key else leaf
+        return shards.ask(digest, [_DIGEST], leaf)[0] if may_be_key else leaf
 
     # A key that steps may change would be part of a point, which is of no use to another process.
     fixed = keep(args, take_apart(loop).fixed._replace(xs=nothing_of(args.xs)))
@@ -112,13 +115,16 @@ def _joined(spans: list[tuple[int, int, int]]) -> Iterator[tuple[int, int, int]]
         yield number, start, stop
 
 
-def _digest_of_leaf(_shard: np.ndarray, leaf: np.ndarray) -> Sequence[Any]:
+def _digest_of_leaf(patience_seconds: float, _shard: np.ndarray, leaf: np.ndarray) -> Sequence[Any]:
     key, rest = key_in(leaf)
-    content = _digest_of_data(*key) + rest.tobytes() if is_source(key) else leaf.tobytes()
+    if is_source(key):
+        content = _digest_of_data(key, patience_seconds) + rest.tobytes()
+    else:
+        content = leaf.tobytes()
     return (np.frombuffer(xxhash.xxh3_128_digest(content), "<u4"),)
 
 
 @functools.lru_cache(maxsize=256)
-def _digest_of_data(number: int, tick: int) -> bytes:
+def _digest_of_data(key: tuple[int, ...], patience_seconds: float) -> bytes:
     """Once a tick has seen the data, it reads that very data or raises. So one reading will do."""
-    return source_at((number, tick)).digest(tick)
+    return source_at(key).digest(key[1], patience_seconds)

@@ -63,3 +63,27 @@ def test_a_target_ends_complete(job):
         again = job.run(gradient, PARAMS)
         assert_same_bits((again.results, target), (whole.results, complete))
         assert again.segments == segments
+
+
+class Unreachable:
+    """Fails for longer than a patience of 0.05 s, and less long than the default."""
+
+    shape, dtype, tries = FORCING.shape, FORCING.dtype, 0
+
+    def __getitem__(self, rows):
+        self.tries += 1
+        if self.tries <= 12:
+            raise ConnectionError("the server is down")
+        return FORCING[rows]
+
+    def __setitem__(self, rows, _):
+        self[rows]
+
+
+def test_hashing_and_writing_have_the_patience_of_the_store(tmp_path):
+    with diskvjp.open_store(tmp_path, patience_seconds=0.05, resume="job") as store:
+        gradient = jax.grad(lambda p, xs: as_xs(disk_scan(store=store), p, xs))
+        with pytest.raises(Exception, match="server is down"):
+            jax.block_until_ready(gradient(PARAMS, diskvjp.stream(Unreachable())))
+        with diskvjp.use_store(store), pytest.raises(diskvjp.StoreError, match="server is down"):
+            diskvjp.write_stream(Unreachable(), FORCING)
