@@ -49,7 +49,7 @@ def test_a_mapped_function_that_needs_the_whole_array_is_refused(name):
     with_path = lambda xs: jax.tree.map_with_path(lambda _, x: REFUSED[name](x), xs)
     for change in (lambda xs: jax.tree.map(REFUSED[name], xs), with_path):
         for wrapped in (change, jax.jit(change)):
-            with pytest.raises(TypeError, match="whole of a stream|StreamAsLeaf"):
+            with pytest.raises(TypeError, match=r"whole of a stream|StreamAsLeaf"):
                 wrapped([diskvjp.stream(DATA)])
 
 
