@@ -9,6 +9,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 from . import compat
+from .interpreter import jvp_of
 
 
 class _Identity:
@@ -27,11 +28,12 @@ class _Identity:
 def content_of(jaxpr: Jaxpr) -> Hashable:
     """Return the key, which leaves out the values of the jaxpr's own constants.
 
-    A custom rule is a closure, which cannot be compared, so each trace of it is a new key. JAX's
-    own rules close over nothing, and go by their functions.
+    A custom rule is a closure, which cannot be compared, so each trace of it is a new key. One
+    that seems to be JAX's own is traced instead, and goes by its function and its derivative.
     """
     parts: list[Hashable] = []
     numbers: dict[Jaxpr, int] = {}
+    open_rules: list[tuple[str, str]] = []
 
     def number(jaxpr: Jaxpr) -> int:
         if jaxpr not in numbers:
@@ -47,7 +49,13 @@ def content_of(jaxpr: Jaxpr) -> Hashable:
     def equation(eqn: JaxprEqn) -> tuple[Hashable, ...]:
         params: Any = tuple(sorted(eqn.params.items()))
         if compat.is_jax_rule(eqn) and (body := compat.body_of(eqn)):
-            params = body, body.jaxpr.debug_info.func_src_info
+            sources = compat.rule_sources(eqn)
+            if sources in open_rules:  # A rule mostly calls its own function.
+                return eqn.primitive, key(body), sources, key(eqn.ctx)
+            if (derivative := _derivative_of(eqn)) is not None:
+                open_rules.append(sources)
+                traces = key((body, derivative))
+                return eqn.primitive, traces, open_rules.pop(), key(eqn.ctx)
         return eqn.primitive, key(params), key(eqn.ctx)
 
     def key(value: Any) -> Any:
@@ -70,3 +78,11 @@ def content_of(jaxpr: Jaxpr) -> Hashable:
 
     number(jaxpr)
     return tuple(parts)
+
+
+def _derivative_of(eqn: JaxprEqn) -> ClosedJaxpr | None:
+    try:
+        derivative = jvp_of(eqn)
+    except Exception:  # A rule that cannot be traced does no harm until it is needed.
+        return None
+    return ClosedJaxpr(derivative.jaxpr, derivative.consts)

@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
 from . import compat
 from .staged import Staged, stage
-from .trees import Tree, keep
+from .trees import Tree, fill, keep, tangent_types
 
 Rule = Callable[[JaxprEqn, list[Any]], Sequence[Any]]
 
@@ -50,6 +51,18 @@ def interpret(function: Staged, args: Tree, rule: Rule) -> Tree:
 def retrace(function: Staged, rule: Rule) -> Staged:
     """Return the function with `rule(eqn, args)` in the place of each equation."""
     return stage(lambda *args: interpret(function, args, rule), *function.in_types)
+
+
+def jvp_of(eqn: JaxprEqn) -> Staged:
+    """Return `(args, tangents) -> (results, tangents)`, with a tangent for each inexact operand."""
+    types: Any = tuple(var.aval for var in eqn.invars)
+    moving = tuple(jnp.issubdtype(aval.dtype, jnp.inexact) or None for aval in types)
+
+    def pushed(args: Tree, tangents: Tree) -> Tree:
+        function = lambda some: compat.bind(eqn, fill(some, args))
+        return jax.jvp(function, (keep(args, moving),), (tangents,))
+
+    return stage(pushed, types, tangent_types(keep(types, moving)))
 
 
 class Marked(NamedTuple):

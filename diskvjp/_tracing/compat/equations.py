@@ -69,6 +69,7 @@ _SPELLINGS = {
 _KNOWN = {name: (kind, set(params.split())) for name, (kind, params) in _SPELLINGS.items()}
 
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+_DEFJVPS_FILE = inspect.getfile(jax.custom_jvp.defjvps)
 _OUR_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 
 
@@ -168,8 +169,27 @@ def is_inlinable(eqn: JaxprEqn) -> bool:
 
 
 def is_jax_rule(eqn: JaxprEqn) -> bool:
-    """Return whether it is a `custom_jvp` that JAX itself defines, as for `relu`."""
-    return is_rule_from(_JAX_FOLDER, eqn)
+    """Return whether it is a `custom_jvp` whose function and rule are JAX's code, as for `relu`.
+
+    Such a rule gives its function's value. Its tangent may still be a user's: `defjvps` wraps
+    whatever it is given in a rule of JAX's.
+    """
+    if not is_rule_from(_JAX_FOLDER, eqn):
+        return False
+    function, rule = (re.sub(r"^.*? at |:\d+$", "", each) for each in rule_sources(eqn))
+    return rule in (function, _DEFJVPS_FILE)
+
+
+def rule_sources(eqn: JaxprEqn) -> tuple[str, str]:
+    """Return `"name at file:line"` for a `custom_jvp`'s function and for its rule, where known."""
+    body, params = body_of(eqn), _spelling(eqn)[1]
+    function = body and body.jaxpr.debug_info.func_src_info
+    if "jvp_jaxpr_fun" in params:
+        rule = params["jvp_jaxpr_fun"].debug_info.func_src_info
+    else:
+        code = getattr(params.get("jvp_rule"), "__code__", None)
+        rule = code and f"{code.co_name} at {code.co_filename}:{code.co_firstlineno}"
+    return function or "", rule or ""
 
 
 def is_rule_from(path: str, eqn: JaxprEqn) -> bool:
