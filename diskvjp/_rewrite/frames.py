@@ -108,7 +108,8 @@ class Framer:
             times > 1
             and shape_of(eqn.outvars[0]) == replaced(shape, axis, times * shape[axis])
             and shape_of(wide) == (*shape[: axis + 1], times, *shape[axis + 1 :])
-            and axis + 1 not in maker.params["broadcast_dimensions"]
+            and tuple(maker.params["broadcast_dimensions"])
+            == (*range(axis + 1), *range(axis + 2, len(shape) + 1))
         )
         make = lambda i, whole: rows_of(whole, Span(axis, 0, 1, 1, 1), span.first_row(i) // times)
         return Recipe([(original, None)], make) if is_repeat else None

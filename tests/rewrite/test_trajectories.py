@@ -205,3 +205,10 @@ def test_a_pass_that_raises_asks_for_a_report_and_leaves_the_program(store, monk
         jax.eval_shape(diskvjp.offload(loss, store=store), RATE)
     with pytest.warns(PassFailedWarning, match="ZeroDivisionError.*report"), uses(store):
         assert_close(jax.grad(diskvjp.offload(loss, store=store))(RATE), jax.grad(loss)(RATE))
+
+
+def test_a_broadcast_that_transposes_is_no_repeat(store):
+    spread = lambda w: lax.broadcast_in_dim(w, (SIZE, 4, SIZE), (2, 0)).reshape(4 * SIZE, SIZE)
+    loss = lambda p: (rollout(p, length=4 * SIZE) * spread(p * OBSERVED[:SIZE])).sum()
+    with uses(store):
+        assert_close(jax.grad(diskvjp.offload(loss, store=store))(RATE), jax.grad(loss)(RATE))
