@@ -185,12 +185,17 @@ class Picks(_OfEquation):
         if self.eqn.primitive.name == "dynamic_slice":
             starts = replaced(indices, self._axis, jnp.zeros_like(indices[self._axis]))
             return compat.bind(self.eqn, [kept, *starts])[0]
-        rows, indices = self._wanted_rows(indices), indices[0].astype(np.int32)
-        places = places[rows]
-        if self.eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
-            places = jnp.where(indices[..., self._column] == rows, places, -1)
-        indices = indices.at[..., self._column].set(places)
-        return compat.bind(self.eqn, [kept, indices], indices_are_sorted=False)[0]
+        # Out of range, each mode has its own value and derivative: the default one clamps the first
+        # and drops the second. So such an index stays out of range, next to the row at that end.
+        ends = (jnp.take(kept, places[at, None], self._axis, mode="clip") for at in (0, -1))
+        table = jnp.concatenate([next(ends), kept, next(ends)], self._axis)
+        numbers = indices[0].astype(np.int32)
+        wanted = numbers[..., self._column]
+        place = jnp.where(wanted < 0, -1, 1 + places[self._wanted_rows(indices)])
+        place = jnp.where(wanted >= self._length, self._count + 2, place)
+        numbers = numbers.at[..., self._column].set(place)
+        promises = {"indices_are_sorted": False, "unique_indices": False}
+        return compat.bind(self.eqn, [table, numbers], **promises)[0]
 
     @property
     def _axis(self) -> int:

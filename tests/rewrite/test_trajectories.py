@@ -212,3 +212,28 @@ def test_a_broadcast_that_transposes_is_no_repeat(store):
     loss = lambda p: (rollout(p, length=4 * SIZE) * spread(p * OBSERVED[:SIZE])).sum()
     with uses(store):
         assert_close(jax.grad(diskvjp.offload(loss, store=store))(RATE), jax.grad(loss)(RATE))
+
+
+def assert_same_gradient(loss, store, *args, **options):
+    both = lambda loss: jax.jit(jax.value_and_grad(loss))(RATE, *args)
+    ours = diskvjp.offload(loss, store=store, **options)
+    with uses(store):
+        assert_close(both(ours), both(loss))
+    return ours
+
+
+def picked(ys, rows, mode):
+    numbers = lax.GatherDimensionNumbers((1,), (0,), (0,))
+    return lax.gather(ys, rows[:, None], numbers, (1, SIZE), mode=mode, fill_value=0.5)
+
+
+@pytest.mark.parametrize("mode", ["promise_in_bounds", "clip", "fill"])
+def test_a_frame_picked_out_of_range_has_the_derivatives_of_its_mode(mode, store):
+    def loss(p, rows):
+        ys = rollout(p)
+        return (picked(ys, rows, mode) * OBSERVED[:5]).sum() + ys[rows[0]] @ ys[rows[2]]
+
+    rows = np.array([STEPS, 7, -2 * STEPS, STEPS - 1, 3 * STEPS])
+    ours = assert_same_gradient(loss, store, rows)
+    assert_close(*(jax.jvp(lambda p, f=f: f(p, rows), [RATE], [START]) for f in (ours, loss)))
+    assert largest_temporary(ours, RATE, rows) <= SIZE * SIZE
