@@ -19,6 +19,7 @@ from .._tracing.primitives import REDUCTIONS
 from .._tracing.trees import Tree, size_bytes, zeros
 from .axes import replaced, shape_of
 from .extremes import extreme_and_ties, is_extreme, moving_with
+from .frames import as_int32
 from .spans import MixesError, Span
 from .trajectory import Piece, Trajectory
 
@@ -189,7 +190,7 @@ class Picks(_OfEquation):
         # and drops the second. So such an index stays out of range, next to the row at that end.
         ends = (jnp.take(kept, places[at, None], self._axis, mode="clip") for at in (0, -1))
         table = jnp.concatenate([next(ends), kept, next(ends)], self._axis)
-        numbers = indices[0].astype(np.int32)
+        numbers = as_int32(indices[0])
         wanted = numbers[..., self._column]
         place = jnp.where(wanted < 0, -1, 1 + places[self._wanted_rows(indices)])
         place = jnp.where(wanted >= self._length, self._count + 2, place)
@@ -220,8 +221,7 @@ class Picks(_OfEquation):
             rows = jnp.arange(self._length, dtype=np.int32)
             start = [indices[self._axis]]
             return lax.dynamic_slice(rows, start, [self._count], allow_negative_indices=False)
-        rows = indices[0][..., self._column].astype(np.int32)
-        return jnp.clip(rows, 0, self._length - 1)
+        return jnp.clip(as_int32(indices[0][..., self._column]), 0, self._length - 1)
 
 
 @dataclasses.dataclass(eq=False)

@@ -237,3 +237,17 @@ def test_a_frame_picked_out_of_range_has_the_derivatives_of_its_mode(mode, store
     ours = assert_same_gradient(loss, store, rows)
     assert_close(*(jax.jvp(lambda p, f=f: f(p, rows), [RATE], [START]) for f in (ours, loss)))
     assert largest_temporary(ours, RATE, rows) <= SIZE * SIZE
+
+
+@pytest.mark.parametrize(
+    "rows", [np.array([3, 2**31, 2**32 - 1], np.uint32), np.array([3, 127, -9], np.int8)], ids=str
+)
+def test_an_index_of_any_integer_type_picks_the_frame_that_jax_picks(rows, store):
+    def loss(p, rows):
+        table = jnp.exp(jnp.tile(OBSERVED, (5, 1)) * p)
+        row = lambda at: lax.dynamic_index_in_dim(table, at, 0, False, allow_negative_indices=False)
+        step = lambda u, at: (jnp.sin(u / 2 + row(at)),) * 2
+        ys = lax.scan(step, START, jnp.tile(rows, 67))[1]
+        return (picked(ys, rows, "promise_in_bounds") * OBSERVED[:3]).sum()
+
+    assert_same_gradient(loss, store, rows)
