@@ -257,6 +257,9 @@ def accumulator_for(eqn: JaxprEqn, trajectory: Trajectory) -> Accumulator | None
         return None
     axis, var, pieces = tilings[0].axis, eqn.outvars[0], trajectory.pieces[first]  # type: ignore[index]
     if name in REDUCTIONS and axis in params["axes"]:
+        is_complex = jnp.issubdtype(var.aval.dtype, jnp.complexfloating)  # type: ignore[attr-defined]
+        if is_complex and name in ("reduce_max", "reduce_min"):
+            return None  # `Extreme` needs an order, and a `Fold` would share ties in another way.
         kind = Sum if name == "reduce_sum" else Extreme if is_extreme(eqn) else Fold
         return kind(var, pieces, eqn)
     is_pick = name == "dynamic_slice" or (

@@ -251,3 +251,12 @@ def test_an_index_of_any_integer_type_picks_the_frame_that_jax_picks(rows, store
         return (picked(ys, rows, "promise_in_bounds") * OBSERVED[:3]).sum()
 
     assert_same_gradient(loss, store, rows)
+
+
+def test_a_complex_extreme_over_time_is_left_to_jax(store):
+    def loss(p):
+        ys = rollout(p)
+        tied = lax.complex(ys - lax.stop_gradient(ys), jnp.zeros_like(ys))
+        return tied.max(0).real.sum() + abs(jnp.exp(1j * ys).min())
+
+    assert_same_gradient(loss, store)
