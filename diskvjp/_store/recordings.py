@@ -9,6 +9,9 @@ from typing import Any
 from .journal import Journal
 from .runs import SweepRun
 
+# So many tickets are remembered once their records have gone. An older one replays for itself.
+_MOST_PAST_TICKETS = 64
+
 
 class Recordings:
     """Two sweeps with equal inputs have one name, and so one set of records."""
@@ -25,6 +28,8 @@ class Recordings:
         with self._lock:
             self._names[run.number] = journal.sweep, run.signature
             self._waiting[journal.sweep] = journal
+            if len(self._names) > 2 * (len(self._waiting) + _MOST_PAST_TICKETS):
+                self._forget_old_tickets()
 
     def withdraw(self, sweep: str) -> None:
         with self._lock:
@@ -47,7 +52,8 @@ class Recordings:
         """Return whether this is the first backward sweep to run for a ticket."""
         with self._lock:
             is_first = number not in self._spent
-            self._spent.add(number)
+            if number in self._names:
+                self._spent.add(number)
         return is_first
 
     def idle(self) -> list[SweepRun]:
@@ -60,3 +66,10 @@ class Recordings:
             for sweep, journal in list(self._waiting.items()):
                 if journal.records.run in unread:
                     self._waiting.pop(sweep).drop_records()
+
+    def _forget_old_tickets(self) -> None:
+        waiting = {journal.records.run.number for journal in self._waiting.values()}
+        past = [number for number in self._names if number not in waiting]
+        for number in past[:-_MOST_PAST_TICKETS]:
+            del self._names[number]
+            self._spent.discard(number)
