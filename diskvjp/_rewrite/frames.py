@@ -16,10 +16,10 @@ from jax.lax import scan
 from .._streams.ops import Rows, Whole, is_op
 from .._tracing import compat
 from .._tracing.compat import Kind
-from .._tracing.interpreter import Values, inlined, staged_of
+from .._tracing.interpreter import Values, inlined, jvp_of, staged_of
 from .._tracing.jaxprs import all_equations, op_of, variables
 from .._tracing.primitives import FUSIBLE, REDUCTIONS
-from .._tracing.staged import Staged, stage
+from .._tracing.staged import Staged
 from .._tracing.traits import is_repeatable
 from .._tracing.trees import size_bytes
 from .axes import replaced, shape_of
@@ -29,6 +29,13 @@ from .spans import MixesError, Recipe, Span, StraddlesError, recipe_for
 _LARGE_BYTES = 2**16
 _LARGE_ROW_BYTES = 32
 _MOST_PARTS = 3
+
+# How often a rule is checked within its own derivative, and how deep within any.
+_RULE_REPEATS = 2
+_DEEPEST_RULE = 4
+
+# The sources of the custom rules whose derivatives a jaxpr is part of, outermost first.
+_OpenRules = tuple[tuple[str, str], ...]
 
 _serial_numbers = itertools.count()
 
@@ -71,6 +78,7 @@ class Framer:
         self.streams = {eqn.outvars[0] for eqn in jaxpr.eqns if is_op(Whole, eqn)}
         self._streamed = _reached_from(self.streams, jaxpr)
         self._found: dict[tuple[Var, Span | None], Frames] = {}
+        self._within: _OpenRules = ()
 
     def frames(self, var: Any, span: Span | None) -> Frames:
         """Raises `MixesError` or `StraddlesError`."""
@@ -83,10 +91,17 @@ class Framer:
     def made(self, var: Var, span: Span) -> Frames:
         """Return the frames as the variable's own equation makes them."""
         eqn, which = self._makers[var]
-        rule = _HOLDERS.get(compat.kind_of(eqn), recipe_for)
-        recipe = self._repeat(eqn, span) or rule(eqn, which, span)
+        recipe = self._recipe(eqn, which, span)
         operands = tuple(itertools.starmap(self.frames, recipe.operands))
         return Frames(var, span, recipe.make, operands, eqn)
+
+    def _recipe(self, eqn: JaxprEqn, which: int, span: Span) -> Recipe:
+        kind = compat.kind_of(eqn)
+        if kind is Kind.CUSTOM_JVP:
+            return _custom_jvp(eqn, span, self._within)
+        if kind is Kind.SCAN:
+            return _map(eqn, which, span)
+        return self._repeat(eqn, span) or recipe_for(eqn, which, span)
 
     def _repeat(self, eqn: JaxprEqn, span: Span) -> Recipe | None:
         """`jnp.repeat` in time is a broadcast and a reshape. Pick each row from the original."""
@@ -164,6 +179,10 @@ class Framer:
 class _BodyFramer(Framer):
     """Follows every variable back to the jaxpr's inputs."""
 
+    def __init__(self, jaxpr: Jaxpr, within: _OpenRules) -> None:
+        super().__init__(jaxpr)
+        self._within = within
+
     def _find(self, var: Var, span: Span | None) -> Frames:
         if var not in self._makers:
             return Frames(var, span)
@@ -240,10 +259,12 @@ def is_plain(frames: Frames) -> bool:
     return frames.eqn is None or frames.eqn.primitive.name in FUSIBLE | REDUCTIONS
 
 
-def _framewise(function: Staged, span: Span) -> tuple[list[Span | None], Callable[..., Any]]:
+def _framewise(
+    function: Staged, span: Span, within: _OpenRules
+) -> tuple[list[Span | None], Callable[..., Any]]:
     """Return the span of each argument that a span of all results needs, and `make` for them."""
     function = inlined(function)
-    jaxpr, framer = function.jaxpr, _BodyFramer(function.jaxpr)
+    jaxpr, framer = function.jaxpr, _BodyFramer(function.jaxpr, within)
     results = [framer.frames(var, span) for var in jaxpr.outvars]
     spans: dict[Any, Span | None] = {}
     for leaf in (leaf for result in results for leaf in result.leaves):
@@ -270,7 +291,7 @@ def _framewise(function: Staged, span: Span) -> tuple[list[Span | None], Callabl
 UNREAD: Any = object()
 
 
-def _custom_jvp(eqn: JaxprEqn, _: int, span: Span) -> Recipe:
+def _custom_jvp(eqn: JaxprEqn, span: Span, within: _OpenRules) -> Recipe:
     """A custom rule goes frame by frame if its function does, and so does its derivative."""
     body = compat.body_of(eqn)
     if (
@@ -280,44 +301,42 @@ def _custom_jvp(eqn: JaxprEqn, _: int, span: Span) -> Recipe:
         or compat.has_symbolic_zeros(eqn)
     ):
         raise MixesError
-    spans, primal = _framewise(staged_of(body), span)
+    spans, primal = _framewise(staged_of(body), span, within)
     moving = [at for at, var in enumerate(body.in_avals) if jnp.issubdtype(var.dtype, jnp.inexact)]
 
-    def pushed(args: Any, tangents: Any) -> Any:
-        given = lambda *some: [dict(zip(moving, some)).get(at, arg) for at, arg in enumerate(args)]
-        function = lambda *some: compat.bind(eqn, given(*some))[0]
-        return jax.jvp(function, [args[at] for at in moving], list(tangents))
+    sources = compat.rule_sources(eqn)
 
     @functools.cache
     def derivative() -> Callable[..., Any]:
-        types = tuple(body.in_avals)
         try:
-            traced = stage(pushed, types, tuple(types[at].to_tangent_aval() for at in moving))
+            traced = jvp_of(eqn)
         except Exception as error:
             raise MixesError from error
-        found, make = _framewise(traced, span)
+        found, make = _framewise(traced, span, (*within, sources))
         expected = [*spans, *(spans[at] for at in moving)]
         if any(one is not UNREAD and one != other for one, other in zip(found, expected)):
             raise MixesError
         return make
 
-    frame = jax.custom_jvp(lambda index, *args: primal(index, *args)[0])
-    frame.defjvp(
-        lambda args, tangents: tuple(derivative()(*args, *(tangents[1 + at] for at in moving)))
-    )
-    # A rule mostly calls its own function, whose rule is checked when it is needed.
-    if not _checking:
-        _checking.append(eqn)
+    def rule(args: Any, tangents: Any) -> tuple[Any, ...]:
         try:
-            derivative()
-        finally:
-            _checking.pop()
+            make = derivative()
+        except (MixesError, StraddlesError):
+            raise NotImplementedError(
+                f"diskvjp.offload moved the custom_jvp at {compat.source_of(eqn)} into a loop, but "
+                f"its derivative of order {len(within) + 1} mixes frames. Put "
+                "jax.lax.optimization_barrier around its argument, which keeps it out of the loop."
+            ) from None
+        return tuple(make(*args, *(tangents[1 + at] for at in moving)))
+
+    frame = jax.custom_jvp(lambda index, *args: primal(index, *args)[0])
+    frame.defjvp(rule)
+    # A rule mostly calls its own function, so the check must end somewhere.
+    if within.count(sources) < _RULE_REPEATS and len(within) < _DEEPEST_RULE:
+        derivative()
     return Recipe(
         [(var, None if each is UNREAD else each) for var, each in zip(eqn.invars, spans)], frame
     )
-
-
-_checking: list[JaxprEqn] = []
 
 
 def is_moved_rule(eqn: JaxprEqn) -> bool:
@@ -355,6 +374,3 @@ def can_run_twice(eqn: JaxprEqn) -> bool:
     )
     holds_rule = any(is_opaque(each) for jaxpr in inner for each in all_equations(jaxpr))
     return not eqn.effects and not holds_rule and all(map(is_repeatable, inner))
-
-
-_HOLDERS = {Kind.CUSTOM_JVP: _custom_jvp, Kind.SCAN: _map}

@@ -1,5 +1,6 @@
 """What follows a loop, or comes before it, runs inside it: the same gradient, in flat memory."""
 
+import concurrent.futures
 import functools
 
 import jax
@@ -260,3 +261,47 @@ def test_a_complex_extreme_over_time_is_left_to_jax(store):
         return tied.max(0).real.sum() + abs(jnp.exp(1j * ys).min())
 
     assert_same_gradient(loss, store)
+
+
+def calling(inner):
+    """Return a sine whose derivative calls `inner`."""
+    outer = jax.custom_jvp(lambda x: jnp.sin(x))
+    outer.defjvp(lambda x, t: (jnp.sin(x[0]), t[0] * jnp.cos(inner(x[0]))))
+    return outer
+
+
+smooth = jax.custom_jvp(lambda x: 1.0 * x)
+smooth.defjvp(lambda x, t: (x[0], t[0] - t[0].mean(0) / 2))
+
+
+def test_a_rule_that_calls_one_that_mixes_frames_stays_outside(store):
+    loss = lambda p: calling(smooth)(rollout(p)).sum()
+    second = lambda loss: jax.jit(jax.grad(lambda p: jax.grad(loss)(p) @ START))(RATE)
+    with uses(store):
+        assert_close(second(diskvjp.offload(loss, store=store)), second(loss))
+
+
+def test_a_rule_that_mixes_frames_too_deep_to_be_seen_is_named(store):
+    def third(guard):
+        loss = lambda p: calling(calling(calling(smooth)))(guard(rollout(p * RATE))).sum()
+        ours = diskvjp.offload(loss, store=store)
+        return jax.eval_shape(jax.jacfwd(jax.jacfwd(jax.jacfwd(ours))), np.float32(1))
+
+    with pytest.raises(NotImplementedError, match=r"order 3 mixes frames.*optimization_barrier"):
+        third(lambda ys: ys)
+    assert third(lax.optimization_barrier).shape == ()
+
+
+def test_a_rule_is_checked_while_another_thread_checks_its_own(store):
+    stacks = lambda rule: largest_temporary(
+        diskvjp.offload(lambda p: rule(rollout(p)).sum(), store=store), RATE
+    )
+    seen = []
+
+    def meanwhile(x):
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            seen.append(pool.submit(stacks, smooth).result())
+        return x
+
+    assert stacks(calling(meanwhile)) <= SIZE * SIZE
+    assert set(seen) == {STEPS * SIZE}
