@@ -4,8 +4,8 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Container, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Container, Generator, Iterable, Sequence
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -61,6 +61,10 @@ class Frames:
     leaves: list["Frames"] = dataclasses.field(init=False)
 
 
+# It yields a variable and a span, is sent their frames or thrown their error, and returns its own.
+_Search = Generator[tuple[Any, Span | None], Any, Frames]
+
+
 class Framer:
     """Finds the frames of one jaxpr's variables.
 
@@ -82,18 +86,41 @@ class Framer:
 
     def frames(self, var: Any, span: Span | None) -> Frames:
         """Raises `MixesError` or `StraddlesError`."""
-        if isinstance(var, Literal):
-            return Frames(var, span)
-        if (var, span) not in self._found:
-            self._found[var, span] = self._find(var, span)
-        return self._found[var, span]
+        return self._run(self._lookup(var, span))
 
     def made(self, var: Var, span: Span) -> Frames:
         """Return the frames as the variable's own equation makes them."""
+        return self._run(self._made(var, span))
+
+    def _run(self, search: _Search) -> Frames:
+        """Run a search on a stack of our own, since a chain of equations may outgrow Python's."""
+        searches, found, failure = [search], None, None
+        while searches:
+            try:
+                wanted = searches[-1].throw(failure) if failure else searches[-1].send(found)
+            except StopIteration as end:
+                searches.pop()
+                found, failure = end.value, None
+            except (MixesError, StraddlesError) as error:
+                searches.pop()
+                failure = error.with_traceback(None)
+            else:
+                searches.append(self._lookup(*wanted))
+                found = failure = None
+        if failure:
+            raise failure
+        return cast(Frames, found)
+
+    def _lookup(self, var: Any, span: Span | None) -> _Search:
+        if isinstance(var, Literal):
+            return Frames(var, span)
+        if (var, span) not in self._found:
+            self._found[var, span] = yield from self._find(var, span)
+        return self._found[var, span]
+
+    def _made(self, var: Var, span: Span) -> _Search:
         eqn, which = self._makers[var]
-        recipe = self._recipe(eqn, which, span)
-        operands = tuple(itertools.starmap(self.frames, recipe.operands))
-        return Frames(var, span, recipe.make, operands, eqn)
+        return (yield from _following(var, span, self._recipe(eqn, which, span), eqn))
 
     def _recipe(self, eqn: JaxprEqn, which: int, span: Span) -> Recipe:
         kind = compat.kind_of(eqn)
@@ -137,25 +164,28 @@ class Framer:
     def is_streamed(self, var: Var) -> bool:
         return var in self._streamed
 
-    def _find(self, var: Var, span: Span | None) -> Frames:
+    def _find(self, var: Var, span: Span | None) -> _Search:
         if var in self._stacks or var in self._timed:
             if span is None or (var in self._stacks and span.axis != 0):
                 raise MixesError
-            return Frames(var, span) if var in self._stacks else self.made(var, span)
+            return Frames(var, span) if var in self._stacks else (yield from self._made(var, span))
         if span and var in self._makers and self.matters(var, span.axis, span.width):
             with contextlib.suppress(MixesError):
-                return self._made_in_parts(var, span, _MOST_PARTS)
+                return (yield from self._made_in_parts(var, span, _MOST_PARTS))
         return Frames(var, span)
 
-    def _made_in_parts(self, var: Var, span: Span, most: int) -> Frames:
+    def _made_in_parts(self, var: Var, span: Span, most: int) -> _Search:
         """Where frames are made in several ways, as after padding, make one of each and choose."""
         try:
-            return self.made(var, span)
+            return (yield from self._made(var, span))
         except StraddlesError as error:
             if most == 1:
                 raise MixesError from None
             first, rest = span.split(error.at)
-        parts = self._made_in_parts(var, first, 1), self._made_in_parts(var, rest, most - 1)
+        parts = (
+            (yield from self._made_in_parts(var, first, 1)),
+            (yield from self._made_in_parts(var, rest, most - 1)),
+        )
         read = list(
             dict.fromkeys(v for part in parts for v in variables(x.var for x in part.leaves))
         )
@@ -183,14 +213,22 @@ class _BodyFramer(Framer):
         super().__init__(jaxpr)
         self._within = within
 
-    def _find(self, var: Var, span: Span | None) -> Frames:
+    def _find(self, var: Var, span: Span | None) -> _Search:
         if var not in self._makers:
             return Frames(var, span)
         if span is not None:
-            return self.made(var, span)
+            return (yield from self._made(var, span))
         eqn, which = self._makers[var]
-        operands = tuple(self.frames(operand, None) for operand in eqn.invars)
-        return Frames(var, None, lambda _, *args: compat.bind(eqn, args)[which], operands, eqn)
+        make = lambda _, *args: compat.bind(eqn, args)[which]
+        recipe = Recipe([(operand, None) for operand in eqn.invars], make)
+        return (yield from _following(var, None, recipe, eqn))
+
+
+def _following(var: Var, span: Span | None, recipe: Recipe, eqn: JaxprEqn) -> _Search:
+    operands = []
+    for wanted in recipe.operands:
+        operands.append((yield wanted))
+    return Frames(var, span, recipe.make, tuple(operands), eqn)
 
 
 def is_large(var: Any, axis: int = 0, rows_per_step: int = 1) -> bool:

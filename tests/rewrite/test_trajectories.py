@@ -305,3 +305,10 @@ def test_a_rule_is_checked_while_another_thread_checks_its_own(store):
 
     assert stacks(calling(meanwhile)) <= SIZE * SIZE
     assert set(seen) == {STEPS * SIZE}
+
+
+def test_a_long_chain_of_operations_moves_into_the_loop(store):
+    chain = lambda x: functools.reduce(lambda x, _: lax.sin(x), range(1100), x)
+    loss = lambda p: chain(rollout(p, chain(OBSERVED * p)))[3:].mean()
+    ours = diskvjp.offload(loss, store=store)
+    assert largest_temporary(ours, RATE) <= SIZE * SIZE
