@@ -20,6 +20,7 @@ nav:
       - planning.md
       - transformations.md
       - offload.md
+      - verify.md
       - streams.md
       - inversion.md
       - save-load.md

@@ -9,6 +9,7 @@ from ._api.loops import (
     while_loop_with_disk_residuals,
 )
 from ._api.offload import offload
+from ._api.verify import verify
 from ._backends import Backend, register_backend
 from ._bridge.choice import use_store
 from ._errors import StoreError, StoreWarning
@@ -39,6 +40,7 @@ __all__ = [
     "scan_with_disk_residuals",
     "stream",
     "use_store",
+    "verify",
     "while_loop_with_disk_residuals",
     "write_stream",
 ]

@@ -27,6 +27,10 @@ from .sampling import with_marks
 # `lax` traces a body once for each function and types. Each trace has one loop, compiled once.
 _loops: weakref.WeakKeyDictionary[Jaxpr, dict[Hashable, Loop]] = weakref.WeakKeyDictionary()
 
+# While it is true, the loops and `offload` leave a function as it is. It is part of the keys of
+# JAX's caches, so a function that has been jitted or scanned before is traced again.
+as_plain_jax = jax.make_user_context(False)
+
 
 def is_loop(eqn: JaxprEqn) -> bool:
     """A scan of no steps needs no store, and one of symbolic length, for export, can have none."""
@@ -63,7 +67,7 @@ def loop_in(eqn: JaxprEqn) -> Loop | None:
 
 def run_on_disk(call: Callable[[], Tree], options: Options) -> Tree:
     """Return `call()`, which runs one `lax` loop, with that loop replaced."""
-    if jax.config.jax_disable_jit:
+    if jax.config.jax_disable_jit or as_plain_jax.value:
         return call()
     closed, shapes = jax.make_jaxpr(call, return_shape=True)()
     if any(compat.looks_like_loop(eqn) and not compat.as_loop(eqn) for eqn in closed.eqns):

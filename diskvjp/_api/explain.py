@@ -6,8 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
 from .._ad.convert import loop_in
@@ -25,6 +23,7 @@ from .._tracing.cost import operations_of
 from .._tracing.interpreter import staged_of
 from .._tracing.jaxprs import all_equations, inner_jaxprs
 from .._tracing.trees import shapes_of
+from .loss import loss_of
 
 _DEVICES = {"cpu": "cpu", "gpu": "cuda", "cuda": "cuda", "rocm": "rocm", "tpu": "tpu"}
 # A loop that is left is listed if it has this share of the memory.
@@ -108,12 +107,11 @@ def explain(
         TypeError: `fun` cannot be differentiated for its first argument.
         ValueError: `device` or `while_steps` is malformed.
     """
-    if not callable(fun):
-        raise TypeError(f"explain takes the function to differentiate, not a {type(fun).__name__}.")
+    loss = loss_of("explain", fun, args)
     rehearsal = Rehearsal(_platform(device), _steps(while_steps))
     with rehearsal.running():
-        closed, count = _trace(fun, args)
-        memory_bytes = _gradient_bytes(closed, count)
+        closed = loss.trace()
+        memory_bytes = _gradient_bytes(closed, len(loss.primals))
     live = staged_of(closed).without_dead_code().jaxpr
     survey = _Survey(rehearsal, memory_bytes, growing=growing_arrays(live))
     survey.visit(closed.jaxpr)
@@ -135,49 +133,6 @@ def _steps(while_steps: Any) -> int | None:
             f"while_steps must be None or a whole number from 1 up, not {while_steps!r}."
         )
     return while_steps and int(while_steps)
-
-
-def _trace(fun: Callable[..., Any], args: tuple[Any, ...]) -> tuple[ClosedJaxpr, int]:
-    """Return the function on its arrays, the differentiable ones first, and how many those are."""
-    leaves, structure = jax.tree.flatten(args)
-    first = len(jax.tree.leaves(args[:1]))
-    is_array = lambda leaf: isinstance(
-        leaf, jax.Array | jax.ShapeDtypeStruct | np.ndarray | np.inexact
-    )
-    is_float = lambda leaf: (
-        isinstance(leaf, float | complex)
-        or (is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.inexact))
-    )
-    moving = [at for at in range(first) if is_float(leaves[at])]
-    if not moving:
-        found = f"this one is {args[0]!r:.80}" if args else "there is none"
-        raise TypeError(
-            "explain(fun, *args) is about the gradient for the first of the arguments, which must "
-            f"hold floating-point arrays or jax.ShapeDtypeStructs, but {found}."
-        )
-    traced = moving + [at for at, leaf in enumerate(leaves) if is_array(leaf) and at not in moving]
-
-    def on_arrays(*arrays: Any) -> list[Any]:
-        given = dict(zip(traced, arrays, strict=True))
-        result = fun(
-            *jax.tree.unflatten(structure, [given.get(at, leaf) for at, leaf in enumerate(leaves)])
-        )
-        loss, rest = (
-            result if isinstance(result, tuple | list) and len(result) == 2 else (result, ())
-        )
-        if not is_float(loss) or jnp.shape(loss) or jnp.iscomplexobj(loss):
-            found = jax.tree.map(_described, result)
-            raise TypeError(
-                "explain takes a function that returns a real scalar, or one and auxiliary "
-                f"results, as jax.grad does. This one returns {found!s:.200}."
-            )
-        return [loss, *(leaf for leaf in jax.tree.leaves(rest) if isinstance(leaf, jax.Array))]
-
-    return jax.make_jaxpr(on_arrays)(*(leaves[at] for at in traced)), len(moving)
-
-
-def _described(leaf: Any) -> str:
-    return str(jax.typeof(leaf)) if isinstance(leaf, jax.Array) else type(leaf).__name__
 
 
 def _gradient_bytes(closed: ClosedJaxpr, count: int) -> int:

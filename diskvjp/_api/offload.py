@@ -4,13 +4,14 @@ import dataclasses
 import functools
 import logging
 import warnings
-from collections.abc import Callable, Hashable
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr
+from jax.extend.core import ClosedJaxpr, Jaxpr
 
+from .._ad.convert import as_plain_jax
 from .._bridge.choice import StoreLike
 from .._loop.options import Options, check_options
 from .._planner import DEFAULT_MEMORY_BYTES
@@ -18,7 +19,7 @@ from .._rewrite.choice import Decision, take_loops
 from .._rewrite.growth import RETURNED, growing_arrays
 from .._rewrite.marking import with_marked_loops
 from .._rewrite.restructure import Restructuring
-from .._rewrite.streams import resolved, uses_streams
+from .._rewrite.streams import has_streams, resolved, uses_streams
 from .._rewrite.weights import total_weight
 from .._sizes import format_size
 from .._streams.api import advice_on, replace_streams, streams_as_arrays, warn_of_memmaps
@@ -43,6 +44,8 @@ _logger = logging.getLogger("diskvjp")
 # An array that grows is worth a warning above this size, or above this share of the budget.
 _NOTABLE_BYTES = 8 * 2**20
 _NOTABLE_SHARE = 0.25
+# A warning is given again once its size has grown this many times.
+_NOTABLE_GROWTH = 4
 _MOST_PROGRAMS = 32
 
 
@@ -63,7 +66,8 @@ def offload(
     every while loop, which thereby becomes differentiable in reverse, and Equinox's checkpointed
     loops, as in Diffrax. What is computed from a trajectory frame by frame and then reduced moves
     into the loop, as do `xs` that are made frame by frame. Any other `custom_vjp` keeps its rule.
-    It logs its choices at level INFO, and warns once of anything large that still grows.
+    It logs its choices at level INFO, and warns of anything large that still grows: once, and
+    again if it has become four times as large.
 
     The result is jitted. Arrays among the arguments are traced. Other leaves, Python numbers too,
     are static, so a new value compiles again. If one is an object that may have changed, `fun` is
@@ -85,12 +89,20 @@ def offload(
     return cast(F, offloaded)
 
 
+class _Concern(NamedTuple):
+    """Memory that `offload` leaves to grow, at a line of the user's or, with none, all over."""
+
+    source: str
+    size_bytes: float
+    message: str
+
+
 class _Rewriter:
     """One offloaded function, its compiled forms, and the warnings that it has given."""
 
     def __init__(self, fun: Callable[..., Any]) -> None:
         self._fun, self._name = fun, getattr(fun, "__name__", type(fun).__name__)
-        self._warned: set[str] = set()
+        self._warned_bytes: dict[str, float] = {}
         self._by_arguments = jax.jit(self._trace_and_run, static_argnums=0)
         self._by_content: dict[Hashable, Callable[..., Any]] = {}
 
@@ -98,6 +110,8 @@ class _Rewriter:
         # The caller may overwrite a NumPy array before the backward pass reads it.
         warn_of_memmaps(jax.tree.leaves(frozen))
         frozen = jax.tree.map(lambda x: own_copy(x) if isinstance(x, np.ndarray) else x, frozen)
+        if as_plain_jax.value:
+            return self._call_as_plain_jax(options, frozen)
         if is_fixed_callable(self._fun) and is_frozen_solid(frozen):
             return self._by_arguments(options, frozen)
         closed, structure = self._trace(frozen)
@@ -106,6 +120,17 @@ class _Rewriter:
         self._by_content = dict([*self._by_content.items(), (key, run)][-_MOST_PROGRAMS:])
         consts = [own_copy(x) if not isinstance(x, jax.Array) else x for x in closed.consts]
         return jax.tree.unflatten(structure, run(consts, jax.tree.leaves(frozen)))
+
+    def _call_as_plain_jax(self, options: Options, frozen: Tree) -> Tree:
+        """Use no pass and no cache, unless a stream needs the passes to be read at all."""
+        closed, structure = self._trace(frozen)
+        leaves = jax.tree.leaves(frozen)
+        if has_streams(closed.jaxpr):
+            with as_plain_jax(False):
+                results = self._compiled(closed, options)(closed.consts, leaves)
+        else:
+            results = jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *leaves)
+        return jax.tree.unflatten(structure, results)
 
     def _trace_and_run(self, options: Options, frozen: Tree) -> Tree:
         closed, structure = self._trace(frozen)
@@ -152,41 +177,58 @@ class _Rewriter:
         return function
 
     def _report(self, function: Staged, decisions: list[Decision], budget: int) -> None:
-        for eqn, taken, reason, weight, is_missed in decisions:
-            length, source = compat.length_of(eqn), compat.source_of(eqn)
-            loop = f"a scan of {length:,} steps" if isinstance(length, int) else "a while loop"
-            verb = "takes" if taken else "leaves"
-            _logger.info("offload(%s) %s %s at %s: %s", self._name, verb, loop, source, reason)
-            if is_missed:
-                size = f"JAX may keep about {format_size(weight)} in memory for its gradient"
-                self._warn(source, f"leaves {loop} at {source}, since {reason}. {size}.")
+        for each in decisions:
+            verb = "takes" if each.taken else "leaves"
+            _logger.info("offload(%s) %s %s: %s", self._name, verb, _describe(each), each.reason)
+        jaxpr = function.without_dead_code().jaxpr
+        concerns = [*self._loops_left(jaxpr, decisions), *_arrays_left(jaxpr, budget)]
+        for source, size_bytes, message in concerns or self._rest_left(jaxpr, budget):
+            warned_bytes = self._warned_bytes.get(source)
+            if warned_bytes is None or size_bytes >= _NOTABLE_GROWTH * warned_bytes:
+                self._warned_bytes[source] = max(size_bytes, 1)
+                warnings.warn(f"diskvjp.offload {message}", stacklevel=1)
+
+    def _loops_left(self, jaxpr: Jaxpr, decisions: list[Decision]) -> Iterator[_Concern]:
+        for each in decisions:
+            if each.is_missed:
+                size = f"JAX may keep about {format_size(each.weight)} in memory for its gradient"
+                message = f"leaves {_describe(each)}, since {each.reason}. {size}."
+                yield _Concern(compat.source_of(each.eqn), each.weight, message)
         if not any(each.taken or each.is_missed for each in decisions):
-            self._warn(
+            weight = total_weight(jaxpr)
+            yield _Concern(
                 "",
-                f"found no loop to take in {self._name}, so its gradient stays in memory. It takes "
-                "lax.scan, while_loop and fori_loop over floating-point values, and Equinox's "
-                "checkpointed loop, but not Python loops, loops under another custom_vjp or "
-                "custom_jvp, or loops with refs or stateful callbacks.",
+                weight,
+                f"found no loop to take in {self._name}, so its gradient stays in memory, with "
+                f"about {format_size(weight)} of residuals. It takes lax.scan, while_loop and "
+                "fori_loop over floating-point values, and Equinox's checkpointed loop, but not "
+                "Python loops, loops under another custom_vjp or custom_jvp, or loops with refs or "
+                "stateful callbacks.",
             )
-        function = function.without_dead_code()
-        for array in growing_arrays(function.jaxpr):
-            if array.size_bytes > min(_NOTABLE_BYTES, _NOTABLE_SHARE * budget):
-                advice = (
-                    "Wrap the whole loss, so that the trajectory is reduced within it."
-                    if array.operation == RETURNED
-                    else "Reduce each frame first, say to its sensors, or keep fewer frames."
-                )
-                self._warn(array.source, f"cannot keep memory flat: an array of {array}. {advice}")
-        if not self._warned and (rest := total_weight(function.jaxpr)) > max(
-            4 * budget, _NOTABLE_BYTES
-        ):
-            self._warn(
+
+    def _rest_left(self, jaxpr: Jaxpr, budget: int) -> Iterator[_Concern]:
+        if (rest := total_weight(jaxpr)) > max(4 * budget, _NOTABLE_BYTES):
+            yield _Concern(
                 "",
+                rest,
                 f"leaves about {format_size(rest)} of residuals outside the loops of {self._name}. "
                 "If a Python loop takes steps there, make it a lax.scan.",
             )
 
-    def _warn(self, source: str, message: str) -> None:
-        if source not in self._warned:
-            self._warned.add(source)
-            warnings.warn(f"diskvjp.offload {message}", stacklevel=2)
+
+def _arrays_left(jaxpr: Jaxpr, budget: int) -> Iterator[_Concern]:
+    for array in sorted(growing_arrays(jaxpr), key=lambda array: -array.size_bytes):
+        if array.size_bytes > min(_NOTABLE_BYTES, _NOTABLE_SHARE * budget):
+            advice = (
+                "Wrap the whole loss, so that the trajectory is reduced within it."
+                if array.operation == RETURNED
+                else "Reduce each frame first, say to its sensors, or keep fewer frames."
+            )
+            message = f"cannot keep memory flat: an array of {array}. {advice}"
+            yield _Concern(array.source, array.size_bytes, message)
+
+
+def _describe(decision: Decision) -> str:
+    length = compat.length_of(decision.eqn)
+    loop = f"a scan of {length:,} steps" if isinstance(length, int) else "a while loop"
+    return f"{loop} at {compat.source_of(decision.eqn)}"
