@@ -18,6 +18,7 @@ def _parse() -> argparse.Namespace:
     add("names", nargs="*", type=str.lower, help=f"of {', '.join(CASES)} (default: all)")
     mode = parser.add_mutually_exclusive_group().add_argument
     mode("--quick", action="store_true", help="only compile the wrapped gradients, for memory")
+    mode("--verify", action="store_true", help="only call verify, and compare recomputed bits")
     mode("--race", action="store_true", help="time Diffrax and fdtdx against their own adjoints")
     add("--rounds", type=int, default=3, help="timings of each gradient (default: 3)")
     add("--folder", type=Path, default=".", help="on the disk to be measured (default: here)")
@@ -59,6 +60,9 @@ def main() -> int:
         task = lambda race: {"rounds": args.rounds, "steps": race.steps, "settings": race.settings}
         rows = [_in_worker(args, race.case, "race", **task(race)) for race in races]
         table, misses = report.of_races(races, rows)
+    elif args.verify:
+        rows = [_in_worker(args, name, "verify") for name in names]
+        table, misses = report.of_surveys(rows)
     else:
         rounds = 0 if args.quick else args.rounds
         rows = [_in_worker(args, name, "survey", rounds=rounds) for name in names]

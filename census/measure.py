@@ -1,6 +1,8 @@
 """What a worker measures. It runs in the environment of its simulator."""
 
 import contextlib
+import dataclasses
+import logging
 import statistics
 import time
 import traceback
@@ -35,12 +37,24 @@ def survey(case: Case, store: diskvjp.Store, rounds: int) -> Row:
     """Measure a case at both lengths. With no rounds, only compile its wrapped gradient."""
     with _warnings_of_diskvjp() as messages:
         lengths = [_at_length(case, n, store, rounds) for n in (case.steps, 4 * case.steps)]
+        verdict = _verdict(case, store) if rounds else {}
     return {
         "version": version(case.package),
         "jax": jax.__version__,
         "lengths": lengths,
         "warnings": messages,
-    }
+    } | verdict
+
+
+def verify(case: Case, store: diskvjp.Store) -> Row:
+    """Only verify a case at its shorter length, which compiles one gradient and one reference."""
+    with _warnings_of_diskvjp() as messages:
+        verdict = _verdict(case, store)
+    return {
+        "version": version(case.package),
+        "jax": jax.__version__,
+        "warnings": messages,
+    } | verdict
 
 
 def race(case: Case, store: diskvjp.Store, rounds: int, steps: int, settings: Row) -> Row:
@@ -49,6 +63,21 @@ def race(case: Case, store: diskvjp.Store, rounds: int, steps: int, settings: Ro
     plain = Program(jax.grad(loss), args)
     wrapped = Program(jax.grad(diskvjp.offload(loss, store=store, memory=plain.memory_bytes)), args)
     return {"steps": steps} | _compare(plain, wrapped, store, rounds)
+
+
+def _verdict(case: Case, store: diskvjp.Store) -> Row:
+    """With "carries" every step is recomputed, so the same gradient shows whether that is exact."""
+    loss, *args = case.build(case.steps)
+    offloaded = diskvjp.offload(loss, store=store, memory=case.memory, strategy="carries")
+    before = store.stats()
+    with _log_of_diskvjp() as log:
+        report = diskvjp.verify(offloaded, *args)
+        store.flush()
+    return {
+        "verification": dataclasses.asdict(report),
+        "verified_records": store.stats().records_read - before.records_read,
+        "inexact": sorted({message for message in log if "not bit for bit" in message}),
+    }
 
 
 def _at_length(case: Case, steps: int, store: diskvjp.Store, rounds: int) -> Row:
@@ -105,6 +134,20 @@ def _error(actual: Any, expected: Any) -> float:
     if not (np.isfinite(sizes).all() and sizes.any()):
         raise ValueError("Plain JAX's gradient is zero or not finite, so this case proves nothing.")
     return float(np.max(differences / np.maximum(sizes, np.finfo(np.float32).tiny)))
+
+
+@contextlib.contextmanager
+def _log_of_diskvjp() -> Iterator[list[str]]:
+    logger, handler, messages = logging.getLogger("diskvjp"), logging.Handler(), []
+    handler.emit = lambda record: messages.append(record.getMessage())
+    level = logger.level
+    logger.setLevel(logging.DEBUG)
+    logger.addHandler(handler)
+    try:
+        yield messages
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
 
 
 @contextlib.contextmanager

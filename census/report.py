@@ -31,11 +31,10 @@ def of_surveys(rows: Sequence[Row]) -> tuple[str, list[str]]:
     for row in rows:
         if "failure" not in row:
             case = CASES[row["name"]]
-            note = "" if case.reversible else ", against `jacfwd`"
+            note = ", against `jacfwd`" if "lengths" in row and not case.reversible else ""
             label = {"simulator": f"{row['name']} {row['version']}{note}", "JAX": row["jax"]}
-            lines.append(
-                label | _cells(row["lengths"]) | {"warnings": str(len({*row["warnings"]}))}
-            )
+            cells = _cells(row.get("lengths", [])) | _verdict_cells(row)
+            lines.append(label | cells | {"warnings": str(len({*row["warnings"]}))})
             misses += [f"{row['name']}: {miss}" for miss in dict.fromkeys(_survey_misses(row))]
     return _markdown(lines), misses
 
@@ -52,6 +51,18 @@ def of_races(races: Sequence[Race], rows: Sequence[Row]) -> tuple[str, list[str]
 
 
 def _survey_misses(row: Row) -> Iterator[str]:
+    if "lengths" in row:
+        yield from _length_misses(row)
+    if report := row.get("verification"):
+        if not report["ok"]:
+            yield f"`verify` fails: {'; '.join(report['notes'])}"
+        if not row["verified_records"]:
+            yield "the store was not used"
+        yield from row["inexact"][:1]
+    yield from row["warnings"]
+
+
+def _length_misses(row: Row) -> Iterator[str]:
     short, long = row["lengths"]
     if not long["wrapped_bytes"] < MOST_GROWTH * short["wrapped_bytes"]:
         yield f"memory grows {long['wrapped_bytes'] / short['wrapped_bytes']:.2f} times"
@@ -65,7 +76,6 @@ def _survey_misses(row: Row) -> Iterator[str]:
         if not abs(length["explained_share"] - 1) <= MOST_MISESTIMATE:
             yield f"`explain` gives {length['explained_share']:.2f} of XLA's memory"
     yield from (f"grows: {array}" for array in long["growing"])
-    yield from row["warnings"]
 
 
 def _race_misses(race: Race, row: Row, ratio: float) -> Iterator[str]:
@@ -91,7 +101,17 @@ def _cells(lengths: Sequence[Row]) -> dict[str, str]:
     return {
         heading: " → ".join(show(length[key]) for length in lengths)
         for heading, (key, show) in _COLUMNS.items()
-        if key in lengths[0]
+        if lengths and key in lengths[0]
+    }
+
+
+def _verdict_cells(row: Row) -> dict[str, str]:
+    if not (report := row.get("verification")):
+        return {}
+    verdict, method = "ok" if report["ok"] else "FAILED", report["method"].partition(" (")[0]
+    return {
+        "`verify`": f"{verdict}: {report['gradient_error']:.0e} by {method}",
+        "bit for bit": "no" if row["inexact"] else "yes",
     }
 
 
