@@ -28,7 +28,7 @@ from .._tracing.staged import Staged
 from .._tracing.trees import Tree, size_bytes, types_of, zeros
 from .accumulators import Accumulator, Rows, accumulator_for
 from .axes import replaced
-from .frames import Frames, evaluate, is_plain, rows_of, steps_of
+from .frames import Frames, evaluate, is_plain, readers_of, steps_of
 from .spans import Span
 from .trajectory import Piece, Trajectory
 from .weaving import Reader, around, counted_scan
@@ -153,7 +153,7 @@ class _Loop:
     def result(self, accumulator: Accumulator, values: Values) -> jax.Array:
         def read(leaf: Frames) -> Any:
             if (pick := self._picks.get(leaf)) is None:
-                return rows_of(values.read(leaf.var), leaf.span, 0)
+                return leaf.read_from(values.read(leaf.var), 0)
             return values[pick.state] if isinstance(pick, Rows) else values[pick][None]
 
         state = values[accumulator.state]
@@ -188,9 +188,9 @@ class _Loop:
             assert span is not None
             return jnp.stack([outputs[abs(first - span.start - at)] for at in range(span.width)])
 
-        def measure(frames: Sequence[Any]) -> Tree:
+        def measure(frames: Sequence[Any], gate: Callable[[Any], Any] = lambda x: x) -> Tree:
             given = dict(zip(piece.leaves, frames, strict=True))
-            return accumulator.measure(*evaluate(piece.frames, frame, given.__getitem__))
+            return accumulator.measure(*evaluate(piece.frames, frame, given.__getitem__, gate))
 
         frames = list(map(frame_of, piece.leaves))
         part = measure(frames) if is_due is True else self._if_due(is_due, piece, measure, frames)
@@ -207,7 +207,11 @@ class _Loop:
             return jax.checkpoint(branch, prevent_cse=False)(is_due, frames)
         is_float = lambda x: isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.inexact)
         gate = lambda x: lax.select(is_due, x, lax.stop_gradient(x)) if is_float(x) else x
-        return measure(list(map(gate, frames)))
+        # A gate on a whole table would cost all its rows in each step. Its picks are gated instead.
+        readers = readers_of(piece.frames)
+        is_table = lambda leaf: leaf.span is None and readers[leaf] == {"gather"}
+        gated = [x if is_table(leaf) else gate(x) for leaf, x in zip(piece.leaves, frames)]
+        return measure(gated, gate)
 
     def _first_row(self, piece: Piece) -> int:
         """Return the row of the step after which the piece's frame 0 has all that it needs."""

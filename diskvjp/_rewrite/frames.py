@@ -16,7 +16,7 @@ from jax.lax import scan
 from .._streams.ops import Rows, Whole, is_op
 from .._tracing import compat
 from .._tracing.compat import Kind
-from .._tracing.interpreter import Values, inlined, jvp_of, staged_of
+from .._tracing.interpreter import inlined, jvp_of, staged_of
 from .._tracing.jaxprs import all_equations, op_of, variables
 from .._tracing.primitives import FUSIBLE, REDUCTIONS
 from .._tracing.staged import Staged
@@ -44,7 +44,8 @@ _serial_numbers = itertools.count()
 class Frames:
     """The frames of `span` of `var`, or all of it if there is no span.
 
-    Frame `i` is `make(i, *frames of the operands)`. A *leaf* has no `make`, and is read.
+    Frame `i` is `make(i, *frames of the operands)`. A *leaf* has no `make`, and is read: its
+    frame `i` is number `place(i)` of the span, and `repeats` values of `i` may have the same.
     """
 
     var: Any
@@ -52,6 +53,8 @@ class Frames:
     make: Callable[..., Any] | None = None
     operands: tuple["Frames", ...] = ()
     eqn: JaxprEqn | None = None
+    place: Callable[[Any], Any] | None = None
+    repeats: int = 1
     serial: int = dataclasses.field(default_factory=_serial_numbers.__next__)
 
     def __post_init__(self) -> None:
@@ -59,6 +62,17 @@ class Frames:
         vars(self)["leaves"] = list(leaves) if self.make else [self]
 
     leaves: list["Frames"] = dataclasses.field(init=False)
+
+    @property
+    def name(self) -> str:
+        return self.eqn.primitive.name if self.eqn else ""
+
+    def number(self, index: Any) -> Any:
+        return index if self.place is None else self.place(index)
+
+    def read_from(self, whole: Any, index: Any) -> Any:
+        """Return a leaf's frame `index`, given its array."""
+        return rows_of(whole, self.span, self.number(index))
 
 
 # It yields a variable and a span, is sent their frames or thrown their error, and returns its own.
@@ -120,6 +134,8 @@ class Framer:
 
     def _made(self, var: Var, span: Span) -> _Search:
         eqn, which = self._makers[var]
+        if original := self._original(eqn, span):
+            return Frames(var, span, lambda _, frame: frame, (original,), eqn)
         return (yield from _following(var, span, self._recipe(eqn, which, span), eqn))
 
     def _recipe(self, eqn: JaxprEqn, which: int, span: Span) -> Recipe:
@@ -128,9 +144,9 @@ class Framer:
             return _custom_jvp(eqn, span, self._within)
         if kind is Kind.SCAN:
             return _map(eqn, which, span)
-        return self._repeat(eqn, span) or recipe_for(eqn, which, span)
+        return recipe_for(eqn, which, span)
 
-    def _repeat(self, eqn: JaxprEqn, span: Span) -> Recipe | None:
+    def _original(self, eqn: JaxprEqn, span: Span) -> Frames | None:
         """`jnp.repeat` in time is a broadcast and a reshape. Pick each row from the original."""
         if eqn.primitive.name != "reshape" or eqn.params["dimensions"] or span.width > 1:
             return None
@@ -154,8 +170,10 @@ class Framer:
             and tuple(maker.params["broadcast_dimensions"])
             == (*range(axis + 1), *range(axis + 2, len(shape) + 1))
         )
-        make = lambda i, whole: rows_of(whole, Span(axis, 0, 1, 1, 1), span.first_row(i) // times)
-        return Recipe([(original, None)], make) if is_repeat else None
+        if not is_repeat:
+            return None
+        place = lambda index: span.first_row(index) // times
+        return Frames(original, Span(axis, 0, 1, shape[axis], 1), place=place, repeats=times)
 
     def matters(self, var: Var, axis: int = 0, rows_per_step: int = 1) -> bool:
         """What comes from a stream is treated alike however small a test makes it."""
@@ -182,28 +200,17 @@ class Framer:
             if most == 1:
                 raise MixesError from None
             first, rest = span.split(error.at)
-        parts = (
-            (yield from self._made_in_parts(var, first, 1)),
-            (yield from self._made_in_parts(var, rest, most - 1)),
-        )
-        read = list(
-            dict.fromkeys(v for part in parts for v in variables(x.var for x in part.leaves))
-        )
+        early = yield from self._made_in_parts(var, first, 1)
+        late = yield from self._made_in_parts(var, rest, most - 1)
+        read = variables(leaf.var for leaf in (*early.leaves, *late.leaves))
         if any(each in self._stacks for each in read):
             raise MixesError
-
-        def make(index: Any, *wholes: Any) -> Any:
-            given = Values(zip(read, wholes, strict=True))
-            frame = lambda part, at: evaluate(
-                [part], at, lambda leaf: rows_of(given.read(leaf.var), leaf.span, at)
-            )[0]
-            early = frame(parts[0], jnp.clip(index, 0, first.count - 1))
-            late = frame(parts[1], jnp.clip(index - first.count, 0, rest.count - 1))
-            return jnp.where(index < first.count, early, late)
-
-        return Frames(
-            var, span, make, tuple(self.frames(each, None) for each in read), self._makers[var][0]
+        parts = (
+            _renumbered(early, lambda index: jnp.clip(index, 0, first.count - 1)),
+            _renumbered(late, lambda index: jnp.clip(index - first.count, 0, rest.count - 1)),
         )
+        make = lambda index, early, late: jnp.where(index < first.count, early, late)
+        return Frames(var, span, make, parts, self._makers[var][0])
 
 
 class _BodyFramer(Framer):
@@ -212,6 +219,9 @@ class _BodyFramer(Framer):
     def __init__(self, jaxpr: Jaxpr, within: _OpenRules) -> None:
         super().__init__(jaxpr)
         self._within = within
+
+    def _original(self, eqn: JaxprEqn, span: Span) -> None:
+        """A body is given the frames of its arguments, and can pick no others."""
 
     def _find(self, var: Var, span: Span | None) -> _Search:
         if var not in self._makers:
@@ -229,6 +239,23 @@ def _following(var: Var, span: Span | None, recipe: Recipe, eqn: JaxprEqn) -> _S
     for wanted in recipe.operands:
         operands.append((yield wanted))
     return Frames(var, span, recipe.make, tuple(operands), eqn)
+
+
+def _renumbered(frames: Frames, number: Callable[[Any], Any]) -> Frames:
+    """Return the frames of which number `i` is the given ones' `number(i)`."""
+    new: dict[Frames, Frames] = {}
+
+    def renumbered(old: Frames) -> Frames:
+        if (make := old.make) is not None:
+            operands = tuple(new[operand] for operand in old.operands)
+            made = lambda index, *args: make(number(index), *args)
+            return Frames(old.var, old.span, made, operands, old.eqn)
+        place = lambda index: old.number(number(index))
+        return Frames(old.var, old.span, place=place, repeats=old.repeats) if old.span else old
+
+    for old in steps_of([frames]):
+        new[old] = renumbered(old)
+    return new[frames]
 
 
 def is_large(var: Any, axis: int = 0, rows_per_step: int = 1) -> bool:
@@ -256,7 +283,22 @@ def steps_of(wanted: Iterable[Frames]) -> list[Frames]:
     return sorted(found, key=lambda frames: frames.serial)
 
 
-def evaluate(wanted: Sequence[Frames], index: Any, read: Callable[[Frames], Any]) -> list[Any]:
+def readers_of(wanted: Iterable[Frames]) -> dict[Frames, set[str]]:
+    """Return, for each leaf, the names of the primitives that read it."""
+    steps = steps_of(wanted)
+    readers: dict[Frames, set[str]] = {each: set() for each in steps if each.make is None}
+    for frames in steps:
+        for leaf in readers.keys() & frames.operands:
+            readers[leaf].add(frames.name)
+    return readers
+
+
+def evaluate(
+    wanted: Sequence[Frames],
+    index: Any,
+    read: Callable[[Frames], Any],
+    after_gather: Callable[[Any], Any] = lambda value: value,
+) -> list[Any]:
     """Return frame `index` of each, where `read` gives that of a leaf."""
     values: dict[Frames, Any] = {}
     for frames in steps_of(wanted):
@@ -268,7 +310,7 @@ def evaluate(wanted: Sequence[Frames], index: Any, read: Callable[[Frames], Any]
         shape = aval.shape if span is None else replaced(aval.shape, span.axis, span.width)
         if (value.shape, value.dtype) != (shape, aval.dtype):
             raise TypeError(f"A frame of {aval} came out as {jax.typeof(value)}.")
-        values[frames] = value
+        values[frames] = after_gather(value) if frames.name == "gather" else value
     return [values[frames] for frames in wanted]
 
 

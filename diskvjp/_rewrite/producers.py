@@ -12,7 +12,7 @@ from .._tracing.jaxprs import variables
 from .._tracing.staged import Staged
 from .._tracing.trees import Tree
 from .axes import shape_of
-from .frames import Framer, as_int32, evaluate, rows_of
+from .frames import Framer, as_int32, evaluate
 from .weaving import Reader, all_steps, around, counted_scan
 
 
@@ -66,7 +66,7 @@ def sink_tables(function: Staged, eqn: JaxprEqn) -> Staged | None:
             if not isinstance(first, Var) or first not in tables:
                 return compat.bind(user, args)
             row = jnp.clip(as_int32(args[1]), 0, shape_of(first)[0] - 1)
-            read = lambda leaf: rows_of(values.read(leaf.var), leaf.span, row)
+            read = lambda leaf: leaf.read_from(values.read(leaf.var), row)
             (frame,) = evaluate([tables[first]], row, read)
             return compat.bind(user, [frame, jnp.zeros_like(args[1]), *args[2:]])
 

@@ -16,7 +16,7 @@ from .._tracing.interpreter import Values
 from .._tracing.jaxprs import variables
 from .._tracing.staged import Staged, stage
 from .._tracing.trees import Tree, get_row
-from .frames import Frames, rows_of
+from .frames import Frames
 from .spans import Span
 
 # See `Reader`.
@@ -54,13 +54,14 @@ class Reader:
             if leaf.span is None and isinstance(leaf.var, Var) and leaf.var in self._copies:
                 block = lax.div(row, np.int32(self._block))
                 return get_row(self._copies[leaf.var], block)
-            return rows_of(self._values.read(leaf.var), leaf.span, frame)
+            return leaf.read_from(self._values.read(leaf.var), frame)
 
         return read
 
     def _is_in_step(self, leaf: Frames) -> bool:
         length = self._loop.length
-        return leaf.span == all_steps(length) and leaf.var.aval.shape[0] == length
+        is_plain = leaf.place is None and leaf.span == all_steps(length)
+        return is_plain and leaf.var.aval.shape[0] == length
 
 
 def all_steps(length: int) -> Span:

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -251,7 +252,11 @@ def test_an_index_of_any_integer_type_picks_the_frame_that_jax_picks(rows, store
         ys = lax.scan(step, START, jnp.tile(rows, 67))[1]
         return (picked(ys, rows, "promise_in_bounds") * OBSERVED[:3]).sum()
 
-    assert_same_gradient(loss, store, rows)
+    # JAX 0.10's own gather loses its gradient if the index's type cannot hold the length.
+    wide = rows.astype(np.int32) if rows.dtype == np.int8 else rows
+    with uses(store):
+        actual = jax.value_and_grad(diskvjp.offload(loss, store=store))(RATE, rows)
+        assert_close(actual, jax.value_and_grad(loss)(RATE, wide))
 
 
 def test_a_complex_extreme_over_time_is_left_to_jax(store):
@@ -312,3 +317,23 @@ def test_a_long_chain_of_operations_moves_into_the_loop(store):
     loss = lambda p: chain(rollout(p, chain(OBSERVED * p)))[3:].mean()
     ours = diskvjp.offload(loss, store=store)
     assert largest_temporary(ours, RATE) <= SIZE * SIZE
+
+
+WEIGHTS_IN_TIME = {
+    "repeated": lambda w: jnp.repeat(w, 2, 0),
+    "padded": lambda w: jnp.pad(jnp.repeat(w[5:], 2, 0), ((3, 7), (0, 0))),
+    "picked": lambda w: w[np.arange(2 * len(w)) // 2],
+}
+
+
+@pytest.mark.parametrize("name", WEIGHTS_IN_TIME)
+def test_a_step_touches_only_its_own_rows_of_long_weights(name, store):
+    """Otherwise the time would go with the square of the steps."""
+    loss = lambda w: ((rollout(w[0], length=2 * len(w)) * WEIGHTS_IN_TIME[name](w))[5:] ** 2).sum()
+    ours = diskvjp.offload(loss, store=store)
+    with uses(store):
+        assert_close(jax.grad(ours)(OBSERVED), jax.grad(loss)(OBSERVED))
+    weights = jax.ShapeDtypeStruct((777, SIZE), np.float32)
+    code = jax.jit(jax.grad(ours)).lower(weights).as_text()
+    # One select, after the loop, makes the gradient NaN if the store has failed.
+    assert len(re.findall(r"stablehlo.select .*77\dx16xf32", code)) <= 1
