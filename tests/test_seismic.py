@@ -141,13 +141,16 @@ def npy(values):
     return write
 
 
-def segy(sample_format, endian="big"):
+def segy(sample_format, endian="big", traces=MODEL, label=None, **headers):
     def write(path):
         spec = segyio.spec()
         spec.format, spec.endian = sample_format, endian
-        spec.tracecount, spec.samples = len(MODEL), range(MODEL.shape[1])
+        spec.tracecount, spec.samples = len(traces), range(traces.shape[1])
         with segyio.create(path, spec) as file:
-            file.trace = MODEL.astype(file.dtype)
+            file.trace = traces.astype(file.dtype)
+            for at in range(len(traces)):
+                file.header[at] = {getattr(segyio.su, k): int(v[at]) for k, v in headers.items()}
+            file.bin.update(format=label or sample_format)
 
     return write
 
@@ -157,6 +160,8 @@ def raw(values):
 
 
 SHAPE = {"shape": MODEL.shape}
+LINE = np.arange(len(MODEL))
+MIXED = np.roll(LINE, 12)
 
 
 @pytest.mark.filterwarnings("error")
@@ -178,6 +183,11 @@ SHAPE = {"shape": MODEL.shape}
         ("integers.sgy", segy(3), {}),
         ("ieee.segy", segy(5), {"axes": "zx"}),
         ("little-endian.segy", segy(5, "little"), {}),
+        ("km.sgy", segy(1, traces=MODEL / 1000), {"units": "km/s"}),
+        ("by-cdp.sgy", segy(5, traces=MODEL[MIXED], cdp=MIXED + 1, cdpx=20 * MIXED), {}),
+        ("by-crossline.sgy", segy(5, traces=MODEL[MIXED], xline=MIXED, iline=0 * LINE + 7), {}),
+        ("by-place.sgy", segy(5, traces=MODEL[MIXED], sx=3 * MIXED, sy=20 * MIXED), {}),
+        ("backwards-diagonal.sgy", segy(5, cdp=99 - LINE, iline=LINE // 2, xline=LINE), {}),
     ],
 )
 def test_files_as_people_have_them_give_the_same_model(name, write, options, tmp_path):
@@ -201,6 +211,15 @@ def test_files_as_people_have_them_give_the_same_model(name, write, options, tmp
         ("pickle.npy", npy(MODEL.astype(object)), {}, "not a .npy file of numbers"),
         ("raw.npy", raw(MODEL), {}, "not a .npy file"),
         ("raw.sgy", raw(np.tile(MODEL, 2)), {}, "not SEG-Y"),
+        ("cube.sgy", segy(5, iline=LINE // 11, xline=LINE % 11), {}, "4 inlines and 11 cross"),
+        ("cube.sgy", segy(5, cdp=LINE % 11), {}, "only 11 CDP numbers"),
+        ("cube.sgy", segy(5, cdp=LINE, cdpx=LINE // 4, cdpy=LINE % 4), {}, "3-D cube"),
+        ("renumbered.sgy", segy(5, cdp=LINE, cdpx=MIXED), {}, "Sort and renumber"),
+        ("ibm.sgy", segy(1, label=5), {}, "code 5.*IBM floats"),
+        ("ibm.sgy", segy(1, traces=MODEL / 1000, label=5), {"units": "km/s"}, "IBM floats"),
+        ("ieee.sgy", segy(5, "little", label=1), {}, "code 1.*IEEE floats"),
+        ("integers.sgy", segy(2, label=5), {}, "32-bit integers"),
+        ("short.sgy", segy(3, label=5), {}, "format code is wrong"),
         ("empty.sgy", raw(MODEL[:0]), {}, "not SEG-Y"),
         ("doubles.bin", raw(MODEL.astype(float)), SHAPE, "must hold float32"),
         ("swapped.bin", raw(MODEL), {"shape": MODEL.shape[::-1]}, "scrambled.*--shape"),
@@ -231,6 +250,12 @@ def test_an_unlikely_raw_file_warns(values, message, tmp_path):
     raw(values)(tmp_path / "model.bin")
     with pytest.warns(UserWarning, match=message):
         models.read_model(tmp_path / "model.bin", values.shape)
+
+
+def test_a_slow_segy_model_is_read_once_its_units_are_given(tmp_path):
+    segy(5, traces=MODEL / 8)(tmp_path / "soil.sgy")
+    with pytest.warns(UserWarning, match="IBM floats"):
+        assert (models.read_model(tmp_path / "soil.sgy", units="m/s") == MODEL / 8).all()
 
 
 @pytest.mark.parametrize("options", [{}, {"axes": "zx", "units": "km/s"}])

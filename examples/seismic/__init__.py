@@ -4,5 +4,6 @@ wave       the propagator, whose time loop is the only place where diskvjp comes
 survey     sources, receivers, the wavelet and the time step
 inversion  the misfit, frequency continuation, preconditioning and L-BFGS-B
 models     the built-in velocity model, and files
+segy       models in SEG-Y
 plots      the picture
 """

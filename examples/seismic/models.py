@@ -4,7 +4,8 @@ import math
 import warnings
 
 import numpy as np
-import segyio
+
+from .segy import read_segy, write_segy
 
 SEGY = (".sgy", ".segy")
 UNITS = {"m/s": 1, "km/s": 1000, "ft/s": 0.3048}
@@ -30,7 +31,8 @@ def read_model(path, shape=None, axes=None, units=None):
     if is_raw(path):
         values = read_raw(path, shape, axes)
     elif path.suffix.lower() in SEGY:
-        values, axes = read_segy(path), "xz"
+        scales = [UNITS[units]] if units else UNITS.values()
+        values, axes = read_segy(path, scales, is_vouched_for=units == "m/s"), "xz"
     else:
         values = read_npy(path)
     if axes == "zx":
@@ -68,17 +70,6 @@ def read_npy(path):
             f"{path} holds {values.dtype} of shape {values.shape}, not a 2-D array of velocities."
         )
     return values
-
-
-def read_segy(path):
-    """Each trace is a column of the model."""
-    # The sample format is a small number, so its two bytes show the file's byte order.
-    endian = "little" if np.fromfile(path, "u1", 1, offset=3224).any() else "big"
-    try:
-        with segyio.open(path, ignore_geometry=True, endian=endian) as file:
-            return file.trace.raw[:]
-    except (RuntimeError, OSError, IndexError) as error:
-        raise ValueError(f"{path} is not SEG-Y with traces of one length: {error}") from None
 
 
 def read_raw(path, shape, axes):
@@ -134,28 +125,3 @@ def write_model(path, velocity, spacing, axes=None, units=None):
     values = np.ascontiguousarray(values.T if axes == "zx" else values)
     with path.open("wb") as file:
         values.tofile(file) if is_raw(path) else np.save(file, values)
-
-
-def write_segy(path, values, spacing, units):
-    spec = segyio.spec()
-    spec.format = segyio.SegySampleFormat.IEEE_FLOAT_4_BYTE
-    spec.tracecount, spec.samples = len(values), range(values.shape[1])
-    # The sample interval has 15 bits, which in millimetres reach only to 32 m.
-    interval, unit = (round(1000 * spacing), "MM") if spacing < 32.7 else (round(spacing), "M")
-    with segyio.create(path, spec) as file:
-        file.text[0] = segyio.create_text_header(
-            {
-                1: f"P VELOCITY IN {units.upper()}, IN DEPTH, ON A GRID OF {spacing:g} M",
-                2: f"THE SAMPLE INTERVAL IS IN {unit}",
-            }
-        )
-        file.bin.update(hdt=interval, dto=interval, mfeet=1)
-        file.trace = np.ascontiguousarray(values)
-        for index in range(len(values)):
-            file.header[index] = {
-                segyio.su.cdp: index + 1,
-                segyio.su.cdpx: round(100 * spacing * index),
-                segyio.su.scalco: -100,
-                segyio.su.ns: values.shape[1],
-                segyio.su.dt: interval,
-            }
