@@ -12,9 +12,14 @@ _SIZE = re.compile(
     re.ASCII | re.IGNORECASE,
 )
 _UNIT_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
-_DURATION = re.compile(
+_PART = re.compile(
     r"(?P<number>\d{1,30}\.?\d{0,30}|\.\d{1,30})\s*"
-    r"(?P<unit>ms|s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?|d|days?)|0"
+    r"(?P<unit>ms|seconds?|secs?|s|minutes?|mins?|m|hours?|hrs?|h|days?|d)\s*"
+)
+# As SLURM's --time: M:S, H:M:S, D-H, D-H:M or D-H:M:S. A number alone could be in any unit.
+_CLOCKS = (
+    re.compile(r"((?P<h>\d{1,9}):)?(?P<m>\d{1,9}):(?P<s>\d\d?)"),
+    re.compile(r"(?P<d>\d{1,9})-(?P<h>\d{1,9})(:(?P<m>\d\d?)(:(?P<s>\d\d?))?)?"),
 )
 
 
@@ -41,18 +46,35 @@ def parse_size(size: int | float | str, name: str) -> int:
 
 def parse_duration(duration: float | str | datetime.timedelta, name: str) -> float:
     """Return `duration` in seconds. `name` is the argument or variable to blame in an error."""
-    advice = f"{name} must be a duration such as '30s', '5min', '12h' or '7d', not {duration!r}."
+    advice = (
+        f"{name} must be a duration such as '30s', '5min', '1h30m', '7d' or '00:05:00', "
+        f"not {duration!r}."
+    )
     if isinstance(duration, str):
-        if not (match := _DURATION.fullmatch(duration.strip().lower())):
+        if (typed := _seconds_in(duration.strip().lower())) is None:
             raise ValueError(advice)
-        unit = match["unit"] or "s"
-        return float(match["number"] or 0) * (1e-3 if unit == "ms" else _UNIT_SECONDS[unit[0]])
+        return typed
     seconds = duration.total_seconds() if isinstance(duration, datetime.timedelta) else duration
     if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real):
         raise TypeError(advice)
     if not seconds >= 0:
         raise ValueError(advice)
     return float(seconds)
+
+
+def _seconds_in(text: str) -> float | None:
+    if text == "0":
+        return 0.0
+    for clock in _CLOCKS:
+        if match := clock.fullmatch(text):
+            counts = match.groupdict(default="0")
+            return float(sum(int(count) * _UNIT_SECONDS[unit] for unit, count in counts.items()))
+    parts = list(_PART.finditer(text))
+    units = [1e-3 if part["unit"] == "ms" else _UNIT_SECONDS[part["unit"][0]] for part in parts]
+    is_all_read = bool(parts) and "".join(part[0] for part in parts) == text
+    if not is_all_read or units != sorted(set(units), reverse=True):
+        return None
+    return sum(float(part["number"]) * unit for part, unit in zip(parts, units))
 
 
 def format_duration(seconds: float) -> str:

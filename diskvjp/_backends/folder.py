@@ -48,6 +48,9 @@ class Folder(Speed, ABC):
     def sync(self, path: str) -> None:
         """Return when a file that was written would outlast a power cut."""
 
+    def sync_folder(self, path: str) -> None:
+        """Return when the names in a folder, and the way to it, would outlast a power cut."""
+
     @abstractmethod
     def read(self, path: str, *pieces: Bytes) -> None:
         """Fill `pieces` from the start of a file, or raise if it is too short."""

@@ -78,6 +78,16 @@ class LocalFolder(Folder):
         with open(self._full(path), "r+b") as file:
             os.fsync(file.fileno())
 
+    def sync_folder(self, path: str) -> None:
+        within = (self._root / each for each in (Path(path), *Path(path).parents))
+        for folder in (*within, *(made.parent for made in self._made)):
+            with contextlib.suppress(OSError):  # Windows, and some mounts, cannot sync a folder.
+                descriptor = os.open(folder, os.O_RDONLY)
+                try:
+                    os.fsync(descriptor)
+                finally:
+                    os.close(descriptor)
+
     def read(self, path: str, *pieces: Bytes) -> None:
         with open(self._full(path), "rb") as file:
             for piece in pieces:

@@ -197,6 +197,10 @@ class Shelf:
         if synced:
             self._folder.sync(self._path(file))
 
+    def sync_folder(self) -> None:
+        """A file that was synced is still lost with its name, or with that of a folder above it."""
+        self._folder.sync_folder(self.job.place.path(self._name))
+
     def read(self, file: File, into: Bytes) -> None:
         self._folder.read(self._path(file), into)
 

@@ -6,7 +6,8 @@ While they are written, an empty marker lies beside them. So a point that a kill
 passed over in silence, and any other that does not check is damage, and worth a warning.
 
 `save` returns only when the point and all its records are in the store. The point before it stays:
-for damage to fall back on, and because another shard may have been killed before it got as far.
+for damage to fall back on, and because another shard may have been killed before it got as far. So
+does the latest one that was synced to the disk, since a power cut may take all that came after.
 """
 
 import logging
@@ -25,7 +26,7 @@ from .layout import Layout
 FINISHED = 2**31 - 1
 """The position of a result. That of any other point counts steps, and 0 is the start."""
 
-# A point that stands for less work than this is not worth the wait for the disk itself.
+# Less work than this, since the last point that was synced, is not worth the wait for the disk.
 _SYNC_SECONDS = 10.0
 _TABLE = "records.json"
 
@@ -86,7 +87,8 @@ class Journal:
         self._found: _Point | None = None
         self._latest: File | None = None  # The manifest of the point at `position`.
         self._passed_over = ""
-        self._saved_at = time.monotonic()
+        self._synced: File | None = None  # That of the latest point to be synced.
+        self._saved_at = self._synced_at = time.monotonic()
 
     def find(self, at_most: int, layout: Layout) -> int:
         """Load the furthest sound point that is not beyond `at_most`. Return its position, or 0."""
@@ -164,7 +166,7 @@ class Journal:
         finally:
             self._saved_at = time.monotonic()
         before, self._latest, self.position = self._latest, manifest, position
-        self._remove_points(lambda each: each not in (before, manifest))
+        self._remove_points(lambda each: each not in (before, manifest, self._synced))
         return True
 
     def has_records(self) -> bool:
@@ -189,7 +191,7 @@ class Journal:
 
     def _publish(self, manifest: File, contents: dict[File, Any]) -> None:
         sizes = {file: len(data) for file, data in contents.items()}
-        synced = time.monotonic() - self._saved_at >= _SYNC_SECONDS
+        synced = time.monotonic() - self._synced_at >= _SYNC_SECONDS
         self._job.claim_room(sum(sizes.values()), self.records.run)
         marker = manifest.with_suffix("writing")
         try:
@@ -197,6 +199,9 @@ class Journal:
             for file, data in contents.items():
                 self._shelf.write(file, data, synced)
             self._shelf.remove_now(marker)
+            if synced:
+                self._shelf.sync_folder()
+                self._synced, self._synced_at = manifest, time.monotonic()
         except BaseException:
             sizes[marker] = 0
             raise

@@ -1,9 +1,12 @@
 """A job's name, its room, its life in the store, and the command."""
 
 import datetime
+import itertools
 import json
+import os
 import re
 import shutil
+import types
 from pathlib import Path
 
 import fsspec
@@ -11,13 +14,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from checks import PARAMS, assert_close, files_under, settled
+from checks import PARAMS, assert_close, files_under, loss_through, settled
 from jax import lax
 
 import diskvjp
 from diskvjp._cli import main
 from diskvjp._sizes import parse_duration
-from diskvjp._store import FINISHED, Journal, Layout, Leaf, Outline, Prefetch
+from diskvjp._store import FINISHED, Journal, Layout, Leaf, Outline, Prefetch, journal
 
 from .jobs import backward, disk_scan, expected, forward, gradient
 
@@ -66,13 +69,28 @@ def test_bad_settings(tmp_path, settings, error):
 
 def test_durations_as_people_type_them():
     typed = ["5min", " 5 MIN ", "5m", "300s", "300 seconds", 300, datetime.timedelta(minutes=5)]
-    assert {parse_duration(each, "it") for each in typed} == {300}
-    assert [parse_duration(each, "it") for each in ("0s", "0", "1.5h", "20ms")] == [
-        0,
-        0,
-        5400,
-        0.02,
-    ]
+    assert {parse_duration(each, "it") for each in [*typed, "00:05:00", "5:00", "0-0:5"]} == {300}
+    seconds = {"0s": 0, "0": 0, "20ms": 0.02, "1m 30s": 90, "1-12": 129_600, "2-00:00:01": 172_801}
+    seconds |= dict.fromkeys(["1.5h", "1h30m", "1 hour 30 minutes", "1:30:00", "90:00"], 5400)
+    assert {each: parse_duration(each, "it") for each in seconds} == seconds
+    for each in ("1h30", "30m1h", "5m5m", "1:2:3:4", "-5:00", "5:", "", "1,5h"):
+        with pytest.raises(ValueError, match="such as"):
+            parse_duration(each, "it")
+
+
+def test_frequent_points_are_synced_now_and_then_with_their_folders(job, monkeypatch):
+    """Each reading of this clock takes a second, so no two points lie ten seconds apart."""
+    clock = types.SimpleNamespace(monotonic=itertools.count().__next__)
+    monkeypatch.setattr(journal, "time", clock)
+    synced, fsync = [], os.fsync
+    monkeypatch.setattr(os, "fsync", lambda fd: synced.append(os.fstat(fd).st_ino) or fsync(fd))
+    _, stops = job.run_with_stops(jax.grad(loss_through(disk_scan(segment_length=1), 12)), PARAMS)
+    (shard,) = job.path.glob("diskvjp-resume-*/shard-0")
+    times = [synced.count(folder.stat().st_ino) for folder in (shard, shard.parent, job.path)]
+    assert 4 <= times[0] == times[1] == times[2] < 12
+    # One that was synced outlives the two that follow it.
+    points = lambda stop: [name for name in stop.files if name.match("*.point-*-????????.json")]
+    assert max(len(points(stop)) for stop in stops) > 3
 
 
 def test_a_store_that_keeps_nothing_says_so():
