@@ -6,6 +6,7 @@ array with a time axis. What they leave gets a loop of its own (`through_a_scan`
 consumers can sink. Last, `resolved` turns the slices into reads, and refuses anything else.
 """
 
+import collections
 import dataclasses
 import math
 from collections.abc import Sequence
@@ -21,6 +22,7 @@ from jax.lax import scan
 
 from .._ad.convert import loop_in, run_on_disk
 from .._ad.ops import Plain
+from .._streams.handles import Span
 from .._streams.ops import Put, Whole, is_op, needs_whole
 from .._streams.views import View, is_view, saturated, scan_over_views
 from .._tracing import compat
@@ -44,7 +46,7 @@ def uses_streams(jaxpr: Jaxpr) -> bool:
 
 
 def localized(function: Staged, in_loop: bool) -> Staged:
-    return _Follower(False, in_loop).over(function)
+    return _with_regions(_Follower(False, in_loop).over(function), in_loop)
 
 
 def resolved(function: Staged) -> Staged:
@@ -146,8 +148,7 @@ class _Follower:
 
         def rule(eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
             if is_op(Whole, eqn):
-                op = op_of(eqn)
-                return [View(*args, op.shape, op.dtype, op.may_load)]  # type: ignore[call-arg]
+                return [_view_of(eqn, args)]
             for at, arg in enumerate(args):
                 if is_view(arg) and _is_ignored(eqn, at):
                     args[at] = jnp.zeros(arg.shape, arg.dtype)
@@ -198,6 +199,70 @@ class _Follower:
 
         carry, ys = scan_over_views(step, init, xs, loop.length, loop.reverse, loop.unroll)
         return *carry, *ys
+
+
+def _with_regions(function: Staged, in_loop: bool) -> Staged:
+    """Let a stream whose one use is to cut its frames, as by `cube[:, shot]`, read only that part.
+
+    With more uses, each chunk would be fetched once for each of them.
+    """
+    jaxpr = function.jaxpr
+    operands = [var for eqn in jaxpr.eqns for var in variables(eqn.invars)]
+    uses = collections.Counter([*operands, *variables(jaxpr.outvars)])
+    streams = {eqn.outvars[0] for eqn in jaxpr.eqns if is_op(Whole, eqn)}
+    cuts = set()
+    for eqn in jaxpr.eqns:
+        if _cuts_frames(eqn, in_loop) and eqn.invars[0] in streams and uses[eqn.invars[0]] == 1:
+            streams.add(eqn.outvars[0])
+            cuts.add(eqn.outvars[0])
+    if not cuts:
+        return function
+
+    def rewritten(*args: Tree) -> Tree:
+        views: dict[Any, View] = {}
+
+        def rule(eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
+            if is_op(Whole, eqn):
+                views[eqn.outvars[0]] = _view_of(eqn, args)
+            elif not cuts.isdisjoint(eqn.outvars):
+                views[eqn.outvars[0]] = region = _region(eqn, views[eqn.invars[0]], *args[1:])
+                return [region.whole()]
+            return compat.bind(eqn, args)
+
+        return interpret(function, args, rule)
+
+    return stage(rewritten, *function.in_types).without_dead_code()
+
+
+def _cuts_frames(eqn: JaxprEqn, in_loop: bool) -> bool:
+    """Return whether it is basic indexing that keeps more than a few frames."""
+    name = eqn.primitive.name
+    if name not in ("slice", "dynamic_slice", "squeeze") or not isinstance(eqn.invars[0], Var):
+        return False
+    if name == "squeeze":
+        return 0 not in eqn.params["dimensions"]
+    before, after = shape_of(eqn.invars[0]), shape_of(eqn.outvars[0])
+    return before[1:] != after[1:] and not _is_few(after[0], before[0], in_loop)
+
+
+def _region(eqn: JaxprEqn, view: View, *starts: Any) -> View:
+    shape = shape_of(eqn.outvars[0])
+    if eqn.primitive.name == "squeeze":
+        return dataclasses.replace(view, shape=shape)
+    if eqn.primitive.name == "slice":
+        starts = eqn.params["start_indices"]
+    else:
+        starts = tuple(
+            jnp.clip(saturated(start), 0, size - length)
+            for start, size, length in zip(starts, view.shape, shape, strict=True)
+        )
+    time, *others = map(Span, starts, eqn.params.get("strides") or [1] * len(shape), shape)
+    return view.part(*time).region(others)
+
+
+def _view_of(eqn: JaxprEqn, args: Sequence[Any]) -> View:
+    op, (key, first, stride) = op_of(eqn), args
+    return View(key, first, stride, op.shape, op.dtype, op.may_load)
 
 
 def _follows(eqn: JaxprEqn, at: int, in_loop: bool) -> bool:

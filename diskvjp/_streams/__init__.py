@@ -2,13 +2,15 @@
 
 | file | job |
 |---|---|
-| `api` | `stream` and `write_stream` |
+| `api`, `dimensions` | `stream` and `write_stream`; which axis is time |
+| `standin`, `handles` | `Stream`, and the numbers by which it passes through JAX |
 | `views` | a stream within a trace, and a scan over such |
 | `ops` | the operations `Whole`, `Rows` and `Put` |
-| `sources`, `cursors` | on the host: which array a key names, and reading it ahead |
+| `sources`, `cursors` | on the host: which array and region a key names, and reading it ahead |
 | `targets` | on the host: writing behind the computation |
 | `limits` | how long each may wait, and how much it may hold |
-| `arrays` | what is particular to Zarr, h5py, xarray and memmaps |
+| `arrays` | any array of the user's: one lock, retries, exact conversion, blocks of whole chunks |
+| `libraries` | all that is particular to NumPy, Zarr, h5py, netCDF4, xarray, dask or TensorStore |
 
 A step reads or writes with one call to the host. `_step/windows.py` makes that one for a segment.
 """

@@ -11,7 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from .._errors import StoreError
 from .._store.workers import Workers
+from .arrays import Array, exactly
 from .limits import Limits
 from .sources import Source, checksum_of, next_tick, source_at
 
@@ -62,7 +64,7 @@ class Reader:
         name = tuple(key.tolist())
         cursor = self._cursors.pop(name, None)
         cursor = cursor or _Cursor(source_at(key), name[1], self._dtype, self._limits)
-        into = frames[:count].reshape(-1, *self._frame_shape)
+        into = frames[:count].reshape(-1, *cursor.frame_shape)  # It keeps every axis of length 1.
         if cursor.read(rows[:count].reshape(-1), into, is_last):
             self._cursors = dict([*self._cursors.items(), (name, cursor)][-_MOST_CURSORS:])
         return frames
@@ -72,12 +74,12 @@ class _Cursor:
     """Holds the blocks of the latest request, and those of the next few if it goes on so."""
 
     def __init__(self, source: Source, tick: int, dtype: np.dtype[Any], limits: Limits) -> None:
-        self._source, self._array = source, source.array
+        self._source, self._array = source, Array(source.raw)
         self._tick, self._dtype, self._limits = tick, dtype, limits
         self._held: dict[int, _Block] = {}
         self._first_row: int | None = None
         self._course: Any = None
-        self._depth = 1
+        self._depth, self.frame_shape = 1, source.shape[1:]
         item_bytes = max(dtype.itemsize, source.dtype.itemsize)
         self._block_bytes = source.block_rows * math.prod(source.shape[1:]) * item_bytes
 
@@ -87,8 +89,9 @@ class _Cursor:
         # Rows that lie far apart need many more bytes than they have, so they go in batches.
         room_bytes = self._limits.buffer_bytes or 2 * max(_AHEAD_BYTES, into.nbytes)
         most_blocks = max(1, room_bytes // (2 * self._block_bytes)) + 1
-        changes = np.flatnonzero(np.diff(rows // self._source.block_rows)) + 1
-        if len(np.unique(rows[[0, *changes]] // self._source.block_rows)) <= most_blocks:
+        blocks = self._source.blocks_of(rows)
+        changes = np.flatnonzero(np.diff(blocks)) + 1
+        if len(np.unique(blocks[[0, *changes]])) <= most_blocks:
             changes = changes[:0]
         edges = [0, *changes[most_blocks - 1 :: most_blocks].tolist(), len(rows)]
         for start, stop in itertools.pairwise(edges):
@@ -99,7 +102,8 @@ class _Cursor:
 
     def _read_batch(self, rows: np.ndarray, into: np.ndarray, is_last: bool) -> bool:
         source = self._source
-        blocks, offsets = np.divmod(rows, source.block_rows)
+        blocks = source.blocks_of(rows)
+        offsets = rows - source.edges[blocks]
         first, wanted = int(rows.min()), np.unique(blocks).tolist()
         moved = 0 if self._first_row is None or is_last else first - self._first_row
         shift = round(moved / source.block_rows) or int(np.sign(moved))
@@ -120,7 +124,9 @@ class _Cursor:
     def _hold(self, wanted: list[int], shift: int) -> None:
         """The depth grows while guesses are right, so that jumping about wastes little."""
         source, block_bytes = self._source, self._block_bytes
-        if self._limits.buffer_bytes is None:
+        if not self._array.may_read_ahead:
+            most = len(wanted)
+        elif self._limits.buffer_bytes is None:
             most = len(wanted) + max(len(wanted), _AHEAD_BYTES // block_bytes)
         else:
             most = max(len(wanted), self._limits.buffer_bytes // block_bytes)
@@ -159,10 +165,20 @@ def _filler(source: Source, blocks: Any, dtype: np.dtype[Any], limits: Limits) -
         for index, rows in zip(indices, source.read(indices, limits.patience_seconds)):
             if block := wanted.get(index):
                 block.checksum = checksum_of(rows)
-                with np.errstate(over="ignore"):
-                    block.rows = rows.astype(dtype, copy=False)
+                block.rows = _for_jax(rows, dtype, source)
 
     return fill
+
+
+def _for_jax(rows: np.ndarray, dtype: np.dtype[Any], source: Source) -> np.ndarray:
+    try:
+        return exactly(rows, dtype)
+    except ValueError as error:
+        raise StoreError(
+            f"The stream from {Array(source.raw).name} is read as {dtype}, since JAX's 64-bit "
+            f"types are off, but {error}. Set jax_enable_x64, or store smaller numbers: for times, "
+            "seconds since the first."
+        ) from None
 
 
 def _has_failed(block: _Block) -> bool:

@@ -151,7 +151,7 @@ class Put(Op):
 
     def essence(self, *types: Any) -> Any:
         array = self.target.array
-        return tuple(map(int, array.shape)), np.dtype(array.dtype), self.target.axis
+        return array.shape, np.dtype(array.stored_dtype), self.target.axis
 
     def run(self, given: Any) -> jax.Array:
         if not self.traits.effects:

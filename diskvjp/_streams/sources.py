@@ -1,9 +1,9 @@
 """The arrays that streams stand for, by key, and proof that none changes under a gradient.
 
-A *key* is a source's number and a *tick*. Each use of a stream from Python takes a new tick, which
-then travels with the computation and its pullback. A source remembers the checksum of each block,
-and the latest tick that has seen it so. If the block is then found changed, no tick up to that one
-may read it again, while later ones see only the new data.
+A *key* starts with a source's number and a *tick*. Each use of a stream from Python takes a new
+tick, which then travels with the computation and its pullback. A source remembers the checksum of
+each block, and the latest tick that has seen it so. If the block is then found changed, no tick up
+to that one may read it again, while later ones see only the new data.
 
 Nothing tells us when the last array that holds a key goes. So a source lives while its `Stream`
 does, or its array, or while it is among the most recent.
@@ -11,29 +11,33 @@ does, or its array, or while it is among the most recent.
 
 import collections
 import contextlib
-import functools
 import itertools
+import math
 import secrets
 import threading
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import xxhash
 
 from .._errors import StoreError
-from . import arrays
+from .arrays import Array, block_edges
+
+Region = tuple[range, ...]
 
 # Each may hold a file open.
 _MOST_RECENT = 256
 _MOST_RECENT_BYTES = 2**28
 _FEWEST_RECENT = 4
+_MOST_REGIONS = 1024
 
 _lock = threading.RLock()
 _numbers = itertools.count(secrets.randbelow(2**30) + 1)
 _ticks = itertools.count(1)
 _sources: weakref.WeakValueDictionary[int, "Source"] = weakref.WeakValueDictionary()
-_by_array: dict[int, "Source"] = {}
+_by_array: dict[tuple[int, int], "Source"] = {}
 _recent: collections.OrderedDict["Source", Any] = collections.OrderedDict()
 
 
@@ -42,31 +46,61 @@ def next_tick() -> int:
 
 
 class Source:
-    """One array of the user's, in blocks of rows. Whoever needs it alive holds `array` too."""
+    """A region of an array of the user's, in blocks of rows. To keep it alive, hold `array` too.
 
-    def __init__(self, array: Any) -> None:
-        self.number = next(_numbers)
-        self.shape, self.dtype = tuple(map(int, array.shape)), np.dtype(array.dtype)
-        self.block_rows = arrays.block_rows(array)
-        self.block_count = -(-self.shape[0] // self.block_rows)
+    Attributes:
+        axis: The array's axis of time, which comes first in all that follows.
+        region: The indices that it takes of each of the other axes.
+        dtype: That of the values as their library decodes them.
+        edges: The first row of each block, and the end.
+    """
+
+    def __init__(self, array: Array, axis: int, dtype: np.dtype[Any], region: Region) -> None:
+        self.number, self.axis, self.dtype, self.region = next(_numbers), axis, dtype, region
+        self.shape = array.shape[axis], *map(len, region)
+        row_bytes = math.prod(self.shape[1:]) * dtype.itemsize
+        self.edges = block_edges(array, array.chunk_starts(axis), self.shape[0], row_bytes)
+        self.block_count = len(self.edges) - 1
+        self.block_rows = int(np.diff(self.edges).max(initial=1))
         self._reading = threading.Lock()  # The array may not be safe for threads.
         # For each block: its checksum, the latest tick that saw that, and the latest that is stale.
         self._seen = np.zeros((self.block_count, 3), np.uint64)
+        self._parts: dict[Region, Source] = {}
         try:
-            self._array: Any = weakref.ref(array, functools.partial(_by_array.pop, id(array)))
-            _by_array[id(array)] = self
+            self._raw: Any = weakref.ref(array.raw)
         except TypeError:
-            self._array = lambda: array
-        _sources[self.number] = self
+            self._raw = lambda: array.raw
 
     @property
-    def array(self) -> Any:
-        return self._array()
+    def raw(self) -> Any:
+        """The user's array, or `None` once it is gone."""
+        return self._raw()
+
+    def part(self, cuts: Sequence[int]) -> "Source":
+        """Return the source of the region that a key's cuts lead to (see `handles`)."""
+        region, numbers = self.region, list(cuts)
+        while numbers and any(len(each) > 1 for each in region):
+            region = tuple(_cut(each, numbers) if len(each) > 1 else each for each in region)
+        if region == self.region:
+            return self
+        with _lock:
+            part = self._parts.get(region)
+        # Not under `_lock`, since it may wait for a read of the array to end.
+        part = part or Source(Array(self.raw), self.axis, self.dtype, region)
+        part._reading = self._reading
+        with _lock:
+            self._parts[region] = part = self._parts.pop(region, part)
+            if len(self._parts) > _MOST_REGIONS:
+                del self._parts[next(iter(self._parts))]
+        return part
+
+    def blocks_of(self, rows: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self.edges, rows, "right") - 1
 
     def keep_a_while(self) -> None:
         in_memory = lambda array: array.nbytes * (type(array) is np.ndarray)
         with _lock:
-            _recent[self] = self.array
+            _recent[self] = self.raw
             _recent.move_to_end(self)
             held = sum(in_memory(each) for each in _recent.values() if isinstance(each, np.ndarray))
             while len(_recent) > (_MOST_RECENT if held <= _MOST_RECENT_BYTES else _FEWEST_RECENT):
@@ -74,27 +108,17 @@ class Source:
                 held -= in_memory(oldest) if isinstance(oldest, np.ndarray) else 0
 
     def read(self, blocks: range, patience_seconds: float) -> list[np.ndarray]:
-        """Return consecutive blocks as they are in the file, but in memory of their own."""
-        array, size = self.array, self.block_rows
-        start, stop = blocks.start * size, min(blocks.stop * size, self.shape[0])
-
-        def attempt() -> np.ndarray:
-            rows = array[start:stop]
-            if np.ma.is_masked(rows):
-                rows = rows.filled(np.nan)
-            rows = np.asarray(rows)
-            is_view = not rows.flags.owndata or rows is array
-            rows = np.array(rows, order="C", copy=is_view or None)
-            shape = stop - start, *self.shape[1:]
-            if rows.shape != shape or not np.can_cast(rows.dtype, self.dtype, "same_kind"):
-                raise ValueError(f"it gave {rows.dtype}{rows.shape}, not {self.dtype}{shape}")
-            return rows
-
+        """Return consecutive blocks, in memory of their own."""
+        edges = self.edges[blocks.start : blocks.stop + 1].tolist()
+        # Not every library takes a negative step.
+        forwards = [each if each.step > 0 else each[::-1] for each in self.region]
+        index = [slice(each.start, each[-1] + 1 if each else 0, each.step) for each in forwards]
+        index.insert(self.axis, slice(edges[0], edges[-1], 1))
         with self._reading:
-            doing = f"Reading frames {start} to {stop - 1}"
-            rows = arrays.patiently(attempt, array, doing, patience_seconds)
-            arrays.release_pages(array)
-        return [rows[at : at + size] for at in range(0, len(rows), size)]
+            rows = Array(self.raw).read(tuple(index), self.axis, self.dtype, patience_seconds)
+        backwards = tuple(1 + at for at, each in enumerate(self.region) if each.step < 0)
+        rows = np.ascontiguousarray(np.flip(rows, backwards))
+        return np.split(rows, [edge - edges[0] for edge in edges[1:-1]])
 
     def check(self, block: int, checksum: int, tick: int) -> None:
         """Note that `tick` reads the block with this checksum, or raise if it has seen another."""
@@ -103,10 +127,9 @@ class Source:
             stale = stale if checksum == known else latest
             self._seen[block] = checksum, max(latest, tick), stale
         if tick <= stale:
-            start = block * self.block_rows
-            stop = min(start + self.block_rows, self.shape[0])
+            start, stop = self.edges[block : block + 2]
             raise StoreError(
-                f"The stream from {arrays.name_of(self.array)} changed while it was in use, "
+                f"The stream from {Array(self.raw).name} changed while it was in use, "
                 f"within frames {start} to {stop - 1}, so the result would mix old and new data. "
                 "Call again once the data is final. A jitted function takes a stream that it "
                 "closes over as constant; pass it as an argument instead."
@@ -126,12 +149,19 @@ def checksum_of(rows: np.ndarray) -> int:
     return xxhash.xxh3_64_intdigest(_bytes_of(rows))
 
 
-def source_of(array: Any) -> Source:
-    """Return the same source for the same array, unless that has been resized."""
+def source_of(array: Array, axis: int, dtype: np.dtype[Any]) -> Source:
+    """Return the same source for the same array and axis, unless the array has been resized."""
+    name, frame_shape = (id(array.raw), axis), array.shape[:axis] + array.shape[axis + 1 :]
+    known = _by_array.get(name)
+    if known and (known.shape, known.dtype) == ((array.shape[axis], *frame_shape), dtype):
+        return known
+    source = Source(array, axis, dtype, tuple(map(range, frame_shape)))
     with _lock:
-        known = _by_array.get(id(array))
-        is_same = known and (known.shape, known.dtype) == (tuple(array.shape), array.dtype)
-        return known if known and is_same else Source(array)
+        _sources[source.number] = source
+        with contextlib.suppress(TypeError):  # It takes no weak reference.
+            weakref.finalize(array.raw, _by_array.pop, name, None).atexit = False
+            _by_array[name] = source
+    return source
 
 
 def is_source(key: Any) -> bool:
@@ -140,12 +170,19 @@ def is_source(key: Any) -> bool:
 
 def source_at(key: Any) -> Source:
     with contextlib.suppress(KeyError):
-        if (source := _sources[int(key[0])]).array is not None:
-            return source
+        if (source := _sources[int(key[0])]).raw is not None:
+            return source.part([int(number) for number in key[2:]])
     raise StoreError(
         "A stream is gone, or belongs to another process. Keep the stream or its array for as long "
         "as functions and pullbacks that read it are called."
     )
+
+
+def _cut(indices: range, numbers: list[int]) -> range:
+    """Take a start, a stride and a count off `numbers`, and return what they pick."""
+    start, stride, count = numbers[:3]
+    del numbers[:3]
+    return indices[start::stride][:count]
 
 
 def _bytes_of(rows: np.ndarray) -> memoryview:

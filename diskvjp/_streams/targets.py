@@ -2,16 +2,20 @@
 
 import collections
 import dataclasses
+import functools
+import itertools
+import math
 import os
 import threading
 import weakref
+from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
 
 from .._store.workers import Workers
-from . import arrays
+from .arrays import Array, block_edges
 from .limits import Limits
 
 _QUEUED_BYTES = 16 * 2**20
@@ -39,30 +43,46 @@ watchers: set[weakref.ref[Any]] = set()
 class Target:
     """An array and the axis along which it is filled. Equal only for the very same array."""
 
-    array: Any
+    array: Array
     axis: int = 0
 
     def __hash__(self) -> int:
-        return id(self.array)
+        return id(self.array.raw)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Target) and other.array is self.array and other.axis == self.axis
+        if not isinstance(other, Target):
+            return False
+        return other.array.raw is self.array.raw and other.axis == self.axis
+
+    @functools.cached_property
+    def edges(self) -> np.ndarray:
+        """The first row of each block, and the end."""
+        shape, starts = self.array.shape, self.array.chunk_starts(self.axis, for_writing=True)
+        row_size = math.prod(shape[: self.axis] + shape[self.axis + 1 :])
+        row_bytes = row_size * np.dtype(self.array.stored_dtype).itemsize
+        return block_edges(self.array, starts, shape[self.axis], row_bytes)
 
     def write(self, start: int, frames: np.ndarray, limits: Limits) -> None:
         """Write frames, whose first axis is the target's `axis`, and wait for that."""
         stop = start + len(frames)
-        place = (*[slice(None)] * self.axis, slice(start, stop))
-        values = np.moveaxis(frames, 0, self.axis).astype(self.array.dtype, copy=False)
-        attempt = lambda: self.array.__setitem__(place, values)
-        doing = f"Writing frames {start} to {stop - 1}"
-        arrays.patiently(attempt, self.array, doing, limits.patience_seconds)
-        arrays.release_pages(self.array)
+        self.array.write(self._index(start, stop), self.axis, frames, limits.patience_seconds)
         for watcher in filter(None, [reference() for reference in watchers.copy()]):
             watcher(self, start, stop)
 
+    def read_back(self, start: int, stop: int) -> Iterator[np.ndarray]:
+        """Yield the frames that the target now has, a block at a time."""
+        inner = self.edges[(start < self.edges) & (self.edges < stop)].tolist()
+        dtype = self.array.stored_dtype
+        for span in itertools.pairwise([start, *inner, stop]):
+            yield self.array.read(self._index(*span), self.axis, dtype, patience_seconds=0)
+
     def flush(self, limits: Limits) -> None:
-        if callable(flush := getattr(self.array, "flush", None)):
-            arrays.patiently(flush, self.array, "Writing the last frames", limits.patience_seconds)
+        self.array.flush(limits.patience_seconds)
+
+    def _index(self, start: int, stop: int) -> tuple[slice, ...]:
+        index = [slice(0, size, 1) for size in self.array.shape]
+        index[self.axis] = slice(start, stop, 1)
+        return tuple(index)
 
 
 class Writer:
@@ -70,7 +90,7 @@ class Writer:
 
     def __init__(self, target: Target, limits: Limits) -> None:
         self._target, self._limits = target, limits
-        self._block_rows = arrays.block_rows(target.array, target.axis, for_writing=True)
+        self._edges = target.edges
         self._block, self._waiting = 0, dict[int, np.ndarray]()
         self._queued: collections.deque[tuple[Future[None], int]] = collections.deque()
         _shared.writers.add(self)
@@ -79,14 +99,14 @@ class Writer:
         """Queue frames, which the caller may change as soon as this returns."""
         with _shared.lock:
             # What another has left, perhaps in a computation that failed, must not come after this.
-            if (other := _shared.latest.get(id(self._target.array), self)) is not self:
+            if (other := _shared.latest.get(id(self._target.array.raw), self)) is not self:
                 other._send()
-            _shared.latest[id(self._target.array)] = self
+            _shared.latest[id(self._target.array.raw)] = self
             while len(frames):
-                block, offset = divmod(start, self._block_rows)
+                block = int(np.searchsorted(self._edges, start, "right")) - 1
                 if block != self._block:
                     self._send()
-                count = self._block_rows - offset
+                count = int(self._edges[block + 1]) - start
                 self._block, self._waiting[start] = block, frames[:count].copy()
                 start, frames = start + count, frames[count:]
 

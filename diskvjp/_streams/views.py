@@ -2,7 +2,7 @@
 
 import dataclasses
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ import numpy as np
 from jax.lax import scan
 
 from .._tracing.trees import Tree
+from .handles import Span, cut
 from .limits import limits_in_force
 from .ops import Whole, check_devices, rows_op
 
@@ -45,6 +46,11 @@ class View:
         return dataclasses.replace(
             self, first=first, stride=stride, shape=(length, *self.shape[1:])
         )
+
+    def region(self, spans: Sequence[Span]) -> "View":
+        """Return a part of each frame, with a span for each of its axes."""
+        shape = self.shape[0], *(span.length for span in spans)
+        return dataclasses.replace(self, key=cut(self.key, self.shape[1:], spans), shape=shape)
 
 
 def saturated(index: Any) -> jax.Array:

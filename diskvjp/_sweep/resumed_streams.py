@@ -19,8 +19,7 @@ import xxhash
 from .._bridge.shards import Shards
 from .._loop.loop import Inputs, Loop
 from .._step.parts import take_apart
-from .._streams import arrays
-from .._streams.api import KEY_TYPES, key_in
+from .._streams.handles import key_in, may_hold_key
 from .._streams.ops import Put
 from .._streams.sources import is_source, source_at
 from .._streams.targets import Target, drain, watchers
@@ -40,8 +39,7 @@ def with_data_for_keys(loop: Loop, args: Inputs, shards: Shards) -> Tree:
     digest = functools.partial(_digest_of_leaf, patience_seconds)
 
     def replaced(leaf: jax.Array) -> jax.Array:
-        may_be_key = (leaf.shape, leaf.dtype) in KEY_TYPES
-        return shards.ask(digest, [_DIGEST], leaf)[0] if may_be_key else leaf
+        return shards.ask(digest, [_DIGEST], leaf)[0] if may_hold_key(leaf) else leaf
 
     # A key that steps may change would be part of a point, which is of no use to another process.
     fixed = keep(args, take_apart(loop).fixed._replace(xs=nothing_of(args.xs)))
@@ -98,11 +96,9 @@ class Written:
 
 
 def _hash_of_rows(target: Target, start: int, stop: int) -> str:
-    digest, step = xxhash.xxh3_128(), arrays.block_rows(target.array, target.axis)
-    for at in range(start, min(stop, target.array.shape[target.axis]), step):
-        rows = target.array[(*[slice(None)] * target.axis, slice(at, min(at + step, stop)))]
-        digest.update(np.moveaxis(np.asarray(rows), target.axis, 0).tobytes())
-        arrays.release_pages(target.array)
+    digest = xxhash.xxh3_128()
+    for frames in target.read_back(start, stop):
+        digest.update(frames.tobytes())
     return digest.hexdigest()
 
 

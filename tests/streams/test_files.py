@@ -1,28 +1,21 @@
-"""Files as people have them, as sources and as targets."""
+"""Reading: faults, memory, remote files and meshes. `test_sources` has the libraries."""
 
 import functools
 import tracemalloc
 
-import h5py
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import xarray
 import zarr
 from checks import assert_close, assert_same_bits, run_python, uses
 from jax import lax
 
 import diskvjp
-from diskvjp._streams import arrays
 
-DATA = np.random.default_rng(0).uniform(-1, 1, (23, 4, 2))
-DATA[7, 1] = np.nan
+from .files import DATA, npy
 
-
-@pytest.fixture(autouse=True)
-def small_blocks(monkeypatch):
-    monkeypatch.setattr(arrays, "_LEAST_BLOCK_BYTES", 1)
+pytestmark = pytest.mark.usefixtures("small_blocks")
 
 
 def loss(scan, p, xs):
@@ -50,63 +43,6 @@ def check(store, source, values=DATA):
         slope, seen = jax.block_until_ready(gradient(store)(0.7, diskvjp.stream(source)))
     assert_same_bits(seen, jnp.asarray(values))
     assert_close(slope, jax.grad(loss, 1, has_aux=True)(lax.scan, 0.7, values)[0])
-
-
-def npy(folder, values, mode="r"):
-    np.save(folder / "data.npy", values)
-    return np.load(folder / "data.npy", mmap_mode=mode)
-
-
-def hdf5(folder, values, mode="r", **settings):
-    with h5py.File(folder / "data.h5", "w") as file:
-        file.create_dataset("data", data=values, **settings)
-    return h5py.File(folder / "data.h5", mode)["data"]
-
-
-def labelled(values):
-    return xarray.Dataset({"data": (("time", "y", "x"), values)})
-
-
-def xarray_on_zarr(folder):
-    labelled(DATA).to_zarr(
-        folder / "set.zarr", consolidated=False, encoding={"data": {"chunks": (5, 2, 2)}}
-    )
-    return xarray.open_zarr(folder / "set.zarr", chunks=None, consolidated=False)["data"]
-
-
-SOURCES = {
-    "zarr": lambda folder: zarr.create_array(folder, data=DATA, chunks=(5, 3, 2)),
-    "zarr in shards": lambda folder: zarr.create_array(
-        folder, data=DATA, chunks=(3, 4, 2), shards=(9, 4, 2)
-    ),
-    "zarr 2, big-endian, Fortran": lambda folder: zarr.create_array(
-        folder, data=DATA.astype(">f4"), chunks=(30, 1, 1), order="F", zarr_format=2
-    ),
-    "memmap": lambda folder: npy(folder, DATA),
-    "memmap, big-endian, Fortran": lambda folder: npy(
-        folder, np.asfortranarray(DATA.astype(">f8"))
-    ),
-    "h5py": lambda folder: hdf5(folder, DATA.astype(">f4"), chunks=(7, 4, 1), compression="gzip"),
-    "xarray on zarr": xarray_on_zarr,
-    "xarray in memory": lambda folder: labelled(DATA)["data"],
-    "masked": lambda folder: np.ma.masked_equal(np.nan_to_num(DATA, nan=-999), -999),
-}
-
-
-@pytest.mark.parametrize("name", SOURCES)
-def test_each_kind_of_file_gives_the_same(name, store, tmp_path):
-    check(store, SOURCES[name](tmp_path))
-
-
-def test_packed_netcdf_is_read_as_xarray_decodes_it(store, tmp_path):
-    packing = {"dtype": "int16", "scale_factor": 1e-4, "add_offset": 0.5, "_FillValue": -32768}
-    labelled(DATA).to_netcdf(tmp_path / "data.nc", engine="h5netcdf", encoding={"data": packing})
-    with (
-        xarray.open_dataset(tmp_path / "data.nc") as lazy,
-        xarray.open_dataset(tmp_path / "data.nc") as whole,
-    ):
-        check(store, lazy["data"], whole["data"].values)
-        assert not lazy["data"].variable._in_memory
 
 
 def test_zarr_on_s3(store, s3):
@@ -180,56 +116,10 @@ def test_a_read_that_keeps_failing_names_the_frames_and_no_secret(store):
     check(store, source)
 
 
-def test_a_closed_file_is_named(store, tmp_path):
-    source = hdf5(tmp_path, DATA)
-    data = diskvjp.stream(source)
-    scan = functools.partial(diskvjp.scan_with_disk_residuals, store=store, strategy="carries")
-    _, pullback = jax.block_until_ready(jax.vjp(lambda p: loss(scan, p, data)[0], 0.7))
-    source.file.close()
-    for call in (
-        lambda: diskvjp.stream(source),
-        lambda: loss(scan, 0.7, data),
-        lambda: pullback(1.0),
-    ):
-        with pytest.raises(Exception, match="file is closed"):
-            jax.block_until_ready(call())
-
-
-@pytest.mark.parametrize("name", ["zarr", "h5py", "xarray in memory"])
-def test_a_raw_array_points_to_stream(name, tmp_path):
-    source = SOURCES[name](tmp_path)
-    with pytest.raises(TypeError, match=r"diskvjp\.stream"):
-        loss(diskvjp.scan_with_disk_residuals, 0.7, source)
-    with pytest.raises((TypeError, ValueError), match=r"diskvjp\.stream"):
-        diskvjp.offload(functools.partial(loss, lax.scan))(0.7, source)
-
-
 def test_a_large_memmap_points_to_stream(tmp_path):
     large = np.memmap(tmp_path / "large", np.float32, "w+", shape=(2**20, 4, 2))
     with pytest.warns(UserWarning, match=r"32.0 MiB is loaded whole.*diskvjp\.stream"):
         jax.eval_shape(lambda: loss(diskvjp.scan_with_disk_residuals, 0.7, large))
-
-
-@pytest.mark.parametrize("name", ["zarr", "zarr in shards", "memmap", "h5py"])
-def test_each_kind_of_target_is_filled(name, store, tmp_path):
-    reopen = {"memmap": npy, "h5py": hdf5}.get(name)
-    if reopen:
-        with pytest.raises(ValueError, match="read-only"):
-            diskvjp.write_stream(reopen(tmp_path, DATA), DATA)
-    target = reopen(tmp_path, DATA, "r+") if reopen else SOURCES[name](tmp_path)
-    target[:] = 0
-
-    def written(p):
-        total, seen = loss(lax.scan, p, DATA)
-        diskvjp.write_stream(target, seen)
-        return total
-
-    with uses(store):
-        assert_close(
-            jax.grad(diskvjp.offload(written, store=store, segment_length=4))(0.7),
-            jax.grad(loss, 1, has_aux=True)(lax.scan, 0.7, DATA)[0],
-        )
-    np.testing.assert_array_equal(target[:], DATA.astype(np.float32))
 
 
 def test_on_a_mesh_each_device_gets_whole_frames_and_shard_map_is_refused(tmp_path):
@@ -259,7 +149,7 @@ def test_on_a_mesh_each_device_gets_whole_frames_and_shard_map_is_refused(tmp_pa
             assert_close(target, seen[0])
         with jax.set_mesh(u.sharding.mesh), pytest.raises(NotImplementedError, match="shard_map"):
             jax.shard_map(lambda u: u + diskvjp.stream(data)[0].sum(), out_specs=jax.P("x"))(u)
-        assert not {"h5py", "xarray"} & set(sys.modules)
+        assert not {"h5py", "netCDF4", "xarray", "dask", "tensorstore"} & set(sys.modules)
         """,
         tmp_path / "store",
     )

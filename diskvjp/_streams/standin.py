@@ -1,0 +1,293 @@
+"""`Stream`, which stands for an array in Python, in pytrees and in traces."""
+
+import contextlib
+import contextvars
+import inspect
+import math
+import numbers
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._tracing import compat
+from .._tracing.trees import Tree
+from .arrays import Array
+from .handles import Span, cut, handle_of, is_handle, numbers_in
+from .limits import limits_in_force
+from .ops import NOT_BY_LANE, needs_whole
+from .sources import Source, next_tick, source_of
+from .views import View, saturated
+
+_MAPS = {
+    function.__code__
+    for function in (
+        *(jax.tree.map, jax.tree.map_with_path),
+        *(jax.tree_util.tree_map, jax.tree_util.tree_map_with_path),
+    )
+}
+_as_arrays = contextvars.ContextVar("as_arrays", default=False)
+
+
+class Owner(NamedTuple):
+    """What keeps a stream's data within reach."""
+
+    source: Source
+    array: Array
+
+
+@jax.tree_util.register_pytree_node_class
+class Stream:
+    """An array that stays in its file. `diskvjp.stream` makes one.
+
+    As a pytree, its one leaf is a handle (see `handles`), for transformations to pass on. But a
+    function that is mapped over a tree means the data, and no check of its result could tell: `abs`
+    or `[:20]` leave a handle as it is. So such a function gets the stream itself, which slices
+    rightly and refuses the rest.
+    """
+
+    __array_ufunc__ = None
+
+    def __init__(
+        self, shape: tuple[int, ...], dtype: Any, handle: Any, owner: Owner | None = None
+    ) -> None:
+        self.shape, self._dtype, self._given = shape, dtype, handle
+        self._owner = owner  # `None` if this was made from a handle.
+
+    @property
+    def dtype(self) -> Any:
+        return jax.dtypes.canonicalize_dtype(self._dtype)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __repr__(self) -> str:
+        return f"Stream({self.dtype}{list(self.shape)})"
+
+    def __getitem__(self, index: Any) -> Any:
+        """A frame is an array. A slice in time, with any basic index of the rest, is a stream."""
+        parts: Sequence[Any] = index if isinstance(index, tuple) else (index,)
+        if all(map(_is_basic, parts)):
+            parts = _without_ellipsis(parts, self.ndim)
+        time, *rest = parts
+        if _is_integer(time):
+            return self.view().read(_span(time, len(self), "frame").start)[tuple(rest)]
+        is_cut = any(not isinstance(part, slice) or part != slice(None) for part in rest)
+        if isinstance(time, slice) and all(map(_is_basic, rest)):
+            if not (is_cut and _as_arrays.get()):
+                return self._part(time, rest)
+            if not any(isinstance(part, jax.core.Tracer) for part in rest):
+                return self._part(time, rest).view().whole()
+        return self._array("This index")[index]
+
+    def __array__(self, *_: Any, **__: Any) -> Any:
+        raise needs_whole("Conversion to a NumPy array")
+
+    def __jax_array__(self) -> jax.Array:
+        return self._array(f"The operation {compat.numpy_function_in_use() or 'asarray'}")
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _METHODS:
+            raise AttributeError(f"A stream has no attribute {name!r}.")
+        return getattr(self._array(name), name)
+
+    def __eq__(self, other: Any) -> Any:
+        is_number = isinstance(other, numbers.Number | np.generic | np.ndarray | jax.Array)
+        is_elementwise = is_number or (_as_arrays.get() and isinstance(other, Stream))
+        return self._array("A comparison") == other if is_elementwise else NotImplemented
+
+    def __ne__(self, other: Any) -> Any:
+        equal = self.__eq__(other)
+        return equal if equal is NotImplemented else ~equal
+
+    __hash__ = object.__hash__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._owner is None:
+            raise TypeError(
+                "Only a stream that diskvjp.stream returned, or a slice, can be pickled."
+            )
+        source, array = self._owner
+        return _unpickle, (array.raw, source.axis, self.shape, self._given)
+
+    def __deepcopy__(self, memo: Any) -> "Stream":
+        return self
+
+    def view(self) -> View:
+        first, stride, key = numbers_in(self._handle())
+        return View(key, first, stride, self.shape, self.dtype)
+
+    def tree_flatten(self) -> tuple[Any, Any]:
+        has_handle = is_handle(self._given)
+        if has_handle and _as_arrays.get():
+            return [self.view().whole()], None
+        if has_handle and _is_mapped_by_user():
+            leaf = StreamAsLeaf(self.shape, self._dtype, self._given, self._owner)
+            return [leaf], (self.shape, self.dtype)
+        return [self._handle()], (self.shape, self.dtype)
+
+    @classmethod
+    def tree_unflatten(cls, kind: Any, leaves: Any) -> Any:
+        (handle,) = leaves
+        if isinstance(handle, Stream):
+            return Stream(handle.shape, handle._dtype, handle._given, handle._owner)
+        if isinstance(handle, jax.Array | np.ndarray) and _is_mapped_by_user():
+            return handle  # Such as a frame that the function has picked.
+        if isinstance(handle, jax.core.Tracer) and kind and not is_handle(handle):
+            raise TypeError(
+                "JAX has taken a stream apart as if it were in memory. Scan over it with "
+                f"diskvjp.scan_with_disk_residuals, or under diskvjp.offload. {NOT_BY_LANE}"
+            )
+        return cls(kind[0], kind[1], handle) if kind else handle
+
+    def _handle(self) -> Any:
+        if self._owner is None:
+            return self._given
+        source, array = self._owner
+        array.check_open()
+        source.keep_a_while()
+        first, stride, key = numbers_in(self._given)
+        return handle_of(first, stride, [source.number, next_tick(), *key[2:]])
+
+    def _part(self, time: slice, rest: list[Any]) -> "Stream":
+        rows, sizes = _span(time, len(self), "frame"), iter(self.shape[1:])
+        spans, shape = [], [rows.length]
+        for part in rest:
+            if part is not None:
+                spans.append(_span(part, next(sizes), "index"))
+            if not _is_integer(part):
+                shape.append(1 if part is None else spans[-1].length)
+        is_traced = any(isinstance(span.start, jax.core.Tracer) for span in spans)
+        first, stride, key = numbers_in(self._handle() if is_traced else self._given)
+        key = cut(key, self.shape[1:], spans)
+        handle = handle_of(first + stride * rows.start, stride * rows.stride, key)
+        return Stream(tuple(shape), self._dtype, handle, None if is_traced else self._owner)
+
+    def _array(self, operation: str) -> jax.Array:
+        if not _as_arrays.get():
+            raise needs_whole(operation)
+        return self.view().whole()
+
+
+class StreamAsLeaf(Stream):
+    """A stream that is no pytree, since JAX goes by the exact class."""
+
+    @property
+    def __jax_array__(self) -> Any:  # type: ignore[override]
+        # JAX looks for this in whatever it is given that is neither an array nor a pytree.
+        raise needs_whole("The function given to jax.tree.map")
+
+
+def _is_mapped_by_user() -> bool:
+    """Return whether the pytree method that asks is run by a `jax.tree.map` from outside JAX."""
+    frame, outermost = sys._getframe(2), None
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("jax."):
+        if frame.f_code.co_flags & inspect.CO_GENERATOR:
+            return False  # The map calls its function from a generator, and that function asks.
+        frame, outermost = frame.f_back, frame.f_code
+    return outermost in _MAPS
+
+
+def _delegate(name: str) -> None:
+    method = f"__{name}__"
+    apply = lambda self, *args: getattr(self._array(f"The operation {name}"), method)(*args)
+    setattr(Stream, method, apply)
+
+
+_METHODS = frozenset(
+    """
+    T all any argmax argmin astype at clip conj cumsum flatten imag max mean min prod ravel real
+    reshape sort squeeze std sum swapaxes transpose var
+    """.split()  # noqa: SIM905
+)
+for _name in (
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "pow",
+    "matmul",
+    "floordiv",
+    "mod",
+    "and",
+    "or",
+    "xor",
+):
+    _delegate(_name)
+    _delegate(f"r{_name}")
+for _name in ("neg", "abs", "invert", "lt", "le", "gt", "ge"):
+    _delegate(_name)
+
+
+@contextlib.contextmanager
+def streams_as_arrays() -> Iterator[None]:
+    """Let streams stand for whole arrays, in a trace that `offload`'s passes will go over."""
+    token = _as_arrays.set(True)
+    try:
+        yield
+    finally:
+        _as_arrays.reset(token)
+
+
+def replace_streams(tree: Tree, replacement: Any) -> Tree:
+    is_stream = lambda node: isinstance(node, Stream)
+    if not any(map(is_stream, jax.tree.leaves(tree, is_leaf=is_stream))):
+        return tree
+    return jax.tree.map(lambda x: replacement(x) if is_stream(x) else x, tree, is_leaf=is_stream)
+
+
+def whole_stream(array: Array, source: Source) -> Stream:
+    handle = handle_of(0, 1, [source.number, 0])
+    return Stream(source.shape, source.dtype, handle, Owner(source, array))
+
+
+def _unpickle(raw: Any, axis: int, shape: tuple[int, ...], handle: np.ndarray) -> Stream:
+    array = Array(raw)
+    source = source_of(array, axis, array.read_dtype(limits_in_force().patience_seconds))
+    first, stride, key = numbers_in(handle)
+    handle = handle_of(first, stride, [source.number, *key[1:]])
+    return Stream(shape, source.dtype, handle, Owner(source, array))
+
+
+def _is_integer(index: Any) -> bool:
+    is_scalar = getattr(index, "shape", None) == () and jnp.issubdtype(index.dtype, jnp.integer)
+    return is_scalar or type(index) is int
+
+
+def _is_basic(index: Any) -> bool:
+    return index is None or index is Ellipsis or isinstance(index, slice) or _is_integer(index)
+
+
+def _without_ellipsis(index: Sequence[Any], ndim: int) -> list[Any]:
+    """Return a basic index with an entry for every axis."""
+    parts = list(index) if any(part is Ellipsis for part in index) else [*index, ...]
+    at = next(at for at, part in enumerate(parts) if part is Ellipsis)
+    given = sum(part is not None for part in parts) - 1
+    if given > ndim or any(part is Ellipsis for part in parts[at + 1 :]):
+        raise IndexError(f"{index} has too many indices for a stream with {ndim} axes.")
+    return [*parts[:at], *[slice(None)] * (ndim - given), *parts[at + 1 :]]
+
+
+def _span(index: Any, size: int, noun: str) -> Span:
+    """Return what a slice or an integer picks of an axis. A JAX integer is clamped, as by JAX."""
+    if isinstance(index, slice):
+        picked = range(size)[index]
+        return Span(picked.start, picked.step if len(picked) > 1 else 1, len(picked))
+    if isinstance(index, jax.core.Tracer):
+        at = saturated(index)
+        return Span(jnp.clip(jnp.where(at < 0, at + size, at), 0, size - 1), 1, 1)
+    start = int(index) + size if int(index) < 0 else int(index)
+    if not isinstance(index, jax.Array) and not 0 <= start < size:
+        raise IndexError(f"There is no {noun} {index} in a stream's axis of {size}.")
+    return Span(min(max(start, 0), size - 1), 1, 1)
