@@ -15,5 +15,6 @@ and leaves the rest exactly as JAX would run them.
 | `streams` | turns the uses of a stream into reads of a few frames |
 | `choice` | takes the loops that matter, and shares the budget among them |
 
+`precision` keeps the sums over steps, of values and of cotangents, as accurate as they were.
 `restructure` puts all but the last in order. `growth` then says what still grows.
 """

@@ -20,6 +20,7 @@ from .._tracing.trees import Tree, size_bytes, zeros
 from .axes import replaced, shape_of
 from .extremes import extreme_and_ties, is_extreme, moving_with
 from .frames import as_int32
+from .precision import RunningSum, add_to, bind_wide, cast_to, wide_dtype, widened
 from .spans import MixesError, Span
 from .trajectory import Piece, Trajectory
 
@@ -82,43 +83,39 @@ class _OfEquation(Accumulator):
     eqn: JaxprEqn
 
     def measure(self, *frames: jax.Array) -> Tree:
-        return compat.bind(self.eqn, frames)[0]
+        return bind_wide(self.eqn, frames)
+
+    def finish(self, state: Tree) -> jax.Array:
+        return cast_to(state, self.var.aval.dtype)  # type: ignore[attr-defined]
 
 
 class Sum(_OfEquation):
-    """A sum or a product of matrices, with Kahan's correction if it has many terms."""
+    """A sum or a product of matrices: a `RunningSum` if it has many terms."""
 
     def start(self, values: Values) -> Tree:
-        total = zeros(self.var.aval)
-        if not _is_float(total):
-            return total, None
-        total = total.astype(jnp.promote_types(total.dtype, np.float32))
-        return total, total if sum(piece.span.count for piece in self.pieces) > _FEW_TERMS else None
+        total = widened(zeros(self.var.aval))
+        is_long = sum(piece.span.count for piece in self.pieces) > _FEW_TERMS
+        return RunningSum(total, total) if is_long and _is_float(total) else total
 
     def add(self, state: Tree, part: Tree, row: Any, counts: Any) -> Tree:
-        total, excess = state
-        part = _unless(counts, part, 0).astype(total.dtype)
-        if excess is None:
-            return total + part, None
-        part = part - excess
-        excess = lax.stop_gradient((total + part) - total - part)
-        return total + part, jnp.where(jnp.isfinite(excess), excess, 0)
+        part = _unless(counts, part, 0)
+        return add_to(state, part) if isinstance(state, RunningSum) else state + part
 
     def finish(self, state: Tree) -> jax.Array:
-        return state[0].astype(self.var.aval.dtype)  # type: ignore[attr-defined]
+        return super().finish(state.total + state.rest if isinstance(state, RunningSum) else state)
 
 
 class Fold(_OfEquation):
     """A product, `any`, `all`, or an extreme of integers."""
 
     def start(self, values: Values) -> Tree:
-        return zeros(self.var.aval) + self._neutral()
+        return widened(zeros(self.var.aval)) + self._neutral()
 
     def add(self, state: Tree, part: Tree, row: Any, counts: Any) -> Tree:
         return _FOLDS[self.eqn.primitive.name](state, _unless(counts, part, self._neutral()))
 
     def _neutral(self) -> jax.Array:
-        nothing = jnp.zeros(0, self.var.aval.dtype)  # type: ignore[attr-defined]
+        nothing = jnp.zeros(0, wide_dtype(self.var.aval.dtype))  # type: ignore[attr-defined]
         return getattr(lax, self.eqn.primitive.name)(nothing, [0])
 
 
@@ -130,21 +127,21 @@ class Extreme(Fold):
         return best, jnp.zeros_like(best, np.float32)
 
     def measure(self, *frames: jax.Array) -> Tree:
-        return extreme_and_ties(self.eqn, *frames)
+        return extreme_and_ties(self.eqn, widened(frames[0]))
 
     def add(self, state: Tree, part: Tree, row: Any, counts: Any) -> Tree:
         (old, old_ties), (new, new_ties) = state, part
         new, new_ties = _unless(counts, new, self._neutral()), _unless(counts, new_ties, 0)
         low, high = (old, new) if self.eqn.primitive.name == "reduce_max" else (new, old)
         old_ties, new_ties = jnp.where(low < high, 0, old_ties), jnp.where(low > high, 0, new_ties)
-        ties, exact = old_ties + new_ties, jnp.promote_types(new.dtype, np.float32)
-        share = (new_ties.astype(exact) / jnp.maximum(ties, 1).astype(exact)).astype(new.dtype)
+        ties = old_ties + new_ties
+        share = new_ties.astype(new.dtype) / jnp.maximum(ties, 1).astype(new.dtype)
         best = lax.stop_gradient(_FOLDS[self.eqn.primitive.name](old, new))
         part = lambda share, x: jnp.where(share > 0, share / 2 * x, 0)
         return moving_with(best, part(1 - share, old) + part(share, new)), ties
 
     def finish(self, state: Tree) -> jax.Array:
-        return state[0]
+        return super().finish(state[0])
 
 
 class Picks(_OfEquation):

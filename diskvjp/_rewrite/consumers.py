@@ -31,7 +31,7 @@ from .axes import replaced
 from .frames import Frames, evaluate, is_plain, readers_of, steps_of
 from .spans import Span
 from .trajectory import Piece, Trajectory
-from .weaving import Reader, around, counted_scan
+from .weaving import Read, Reader, around, counted_scan
 
 # A rewrite must bring what is kept down to this share.
 _WORTHWHILE = 0.75
@@ -122,23 +122,26 @@ class _Loop:
         self._pieces = [piece for each in self._accumulators for piece in self._inside(each)]
 
     def needs(self) -> list[Any]:
-        read = [leaf.var for leaf in self._leaves(stacks=False)]
+        leaves = (leaf for piece in self._pieces for leaf in piece.leaves)
+        read = [leaf.var for leaf in leaves if not self._trajectory.is_stack(leaf.var)]
         return [*read, *(var for each in self._accumulators for var in each.needs)]
 
     def run(self, values: Values) -> None:
         loop, eqn = self._loop, self._trajectory.eqn
         consts, init, xs = loop.group(map(values.read, eqn.invars))
-        reader, body = Reader(loop, values, self._leaves(stacks=False)), staged_of(loop.body)
+        wanted = [frames for piece in self._pieces for frames in piece.frames]
+        reader = Reader(loop, self._trajectory.framer, values, wanted, self._trajectory.stacks)
+        body = staged_of(loop.body)
         types = body.out_types[loop.carry :]
         delays = [
             zeros((aval,) * self._longest_delay(var)) for var, aval in zip(self._outputs, types)
         ]
 
-        def step(row: jax.Array, state: Tree, slices: Tree) -> Tree:
+        def step(row: jax.Array, state: Tree, slices: Tree, read: Read) -> Tree:
             carry, delays, states = state
-            results = body(*consts, *carry, *slices[0])
+            results = body(*consts, *carry, *slices)
             recent = [(y, *earlier) for y, earlier in zip(results[loop.carry :], delays)]
-            read, states = reader.at_step(row, slices[1]), list(states)
+            states = list(states)
             for at, accumulator in enumerate(self._accumulators):
                 for piece in self._inside(accumulator):
                     states[at] = self._take_in(accumulator, piece, states[at], row, recent, read)
@@ -146,7 +149,7 @@ class _Loop:
             return (results[: loop.carry], [y[:-1] for y in recent], states), stacked
 
         starts = [each.start(values) for each in self._accumulators]
-        (carry, _, states), ys = counted_scan(eqn, step, (init, delays, starts), (xs, reader.xs))
+        (carry, _, states), ys = counted_scan(eqn, reader, step, (init, delays, starts), xs)
         values.update(zip((each.state for each in self._accumulators), states, strict=True))
         values.update((var, y) for var, y in zip(eqn.outvars, (*carry, *ys)) if y is not None)
 
@@ -171,7 +174,7 @@ class _Loop:
         state: Tree,
         row: jax.Array,
         recent: Sequence[Sequence[jax.Array]],
-        read: Callable[[Frames, Any], Any],
+        read: Read,
     ) -> Tree:
         """Add the frame of a piece that is due at this step, if one is."""
         first, stride = self._first_row(piece), self._trajectory.rows_read(piece)[0].stride
@@ -249,10 +252,6 @@ class _Loop:
     def _inside(self, accumulator: Accumulator) -> list[Piece]:
         is_pick = isinstance(accumulator, _Picked)
         return [piece for piece in accumulator.pieces if is_pick or piece.span.count > 1]
-
-    def _leaves(self, stacks: bool) -> list[Frames]:
-        leaves = (leaf for piece in self._pieces for leaf in piece.leaves)
-        return [leaf for leaf in leaves if self._trajectory.is_stack(leaf.var) == stacks]
 
 
 class _Picked(Rows):

@@ -23,6 +23,7 @@ from .._tracing.staged import Staged
 from .._tracing.traits import is_repeatable
 from .._tracing.trees import size_bytes
 from .axes import replaced, shape_of
+from .precision import TAKE_WIDE_OPERANDS, cast_to
 from .spans import MixesError, Recipe, Span, StraddlesError, recipe_for
 
 # An array is worth a rewrite if it is large, or would be with some more steps.
@@ -182,6 +183,15 @@ class Framer:
     def is_streamed(self, var: Var) -> bool:
         return var in self._streamed
 
+    def is_view(self, var: Var) -> bool:
+        """Return whether it is a stream, or a slice of one."""
+        while var in self._streamed and var not in self.streams:
+            maker, _ = self._makers[var]
+            if maker.primitive.name not in ("slice", "dynamic_slice"):
+                return False
+            var = cast(Var, maker.invars[0])
+        return var in self.streams
+
     def _find(self, var: Var, span: Span | None) -> _Search:
         if var in self._stacks or var in self._timed:
             if span is None or (var in self._stacks and span.axis != 0):
@@ -299,19 +309,21 @@ def evaluate(
     read: Callable[[Frames], Any],
     after_gather: Callable[[Any], Any] = lambda value: value,
 ) -> list[Any]:
-    """Return frame `index` of each, where `read` gives that of a leaf."""
+    """Return frame `index` of each, where `read` gives that of a leaf, perhaps widened."""
     values: dict[Frames, Any] = {}
+    typed = lambda frames: cast_to(values[frames], frames.var.aval.dtype)
     for frames in steps_of(wanted):
         if frames.make is None:
             values[frames] = read(frames)
             continue
-        value = frames.make(index, *(values[operand] for operand in frames.operands))
+        given = values.__getitem__ if frames.name in TAKE_WIDE_OPERANDS else typed
+        value = frames.make(index, *map(given, frames.operands))
         aval, span = frames.var.aval, frames.span
         shape = aval.shape if span is None else replaced(aval.shape, span.axis, span.width)
         if (value.shape, value.dtype) != (shape, aval.dtype):
             raise TypeError(f"A frame of {aval} came out as {jax.typeof(value)}.")
         values[frames] = after_gather(value) if frames.name == "gather" else value
-    return [values[frames] for frames in wanted]
+    return list(map(typed, wanted))
 
 
 def rows_of(value: Any, span: Span | None, index: Any) -> Any:

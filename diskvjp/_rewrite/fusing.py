@@ -16,7 +16,7 @@ from .._tracing.trees import Tree
 from .frames import Frames, evaluate, is_large
 from .spans import MixesError, StraddlesError
 from .trajectory import Trajectory, late_variables
-from .weaving import Reader, all_steps, around, counted_scan
+from .weaving import Read, Reader, all_steps, around, counted_scan
 
 
 def fuse(function: Staged, trajectory: Trajectory, later: JaxprEqn) -> Staged | None:
@@ -47,11 +47,11 @@ def fuse(function: Staged, trajectory: Trajectory, later: JaxprEqn) -> Staged | 
 
     def run(values: Values) -> None:
         own_consts, own_init, own_xs = loop.group(map(values.read, eqn.invars))
-        reader = Reader(loop, values, read)
+        reader = Reader(loop, trajectory.framer, values, frames, trajectory.stacks)
 
-        def step(row: Tree, carries: Tree, slices: Tree) -> Tree:
-            first = body(*own_consts, *carries[0], *slices[0])
-            outputs, outside = dict(zip(eqn.outvars, first)), reader.at_step(row, slices[1])
+        def step(row: Tree, carries: Tree, slices: Tree, outside: Read) -> Tree:
+            first = body(*own_consts, *carries[0], *slices)
+            outputs = dict(zip(eqn.outvars, first))
 
             def frame_of(leaf: Frames) -> Any:
                 return outputs[leaf.var][None] if leaf in fed else outside(leaf, row)
@@ -62,7 +62,7 @@ def fuse(function: Staged, trajectory: Trajectory, later: JaxprEqn) -> Staged | 
             return (first[: loop.carry], second[: other.carry]), stacked
 
         start = own_init, tuple(map(values.read, init))
-        carries, stacks = counted_scan(eqn, step, start, (own_xs, reader.xs))
+        carries, stacks = counted_scan(eqn, reader, step, start, own_xs)
         for each, carry, ys in zip((eqn, later), carries, stacks):
             values.update(zip(each.outvars, (*carry, *ys), strict=True))
 

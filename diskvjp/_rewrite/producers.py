@@ -12,8 +12,8 @@ from .._tracing.jaxprs import variables
 from .._tracing.staged import Staged
 from .._tracing.trees import Tree
 from .axes import shape_of
-from .frames import Framer, as_int32, evaluate
-from .weaving import Reader, all_steps, around, counted_scan
+from .frames import Framer, Frames, as_int32, evaluate
+from .weaving import Read, Reader, all_steps, around, counted_scan
 
 
 def sink_producers(function: Staged, eqn: JaxprEqn) -> Staged | None:
@@ -24,18 +24,17 @@ def sink_producers(function: Staged, eqn: JaxprEqn) -> Staged | None:
     frames = [framer.frames(var, all_steps(loop.length)) for var in xs]
     if not any(each.make for each in frames):
         return None
-    leaves, body = [leaf for each in frames for leaf in each.leaves], staged_of(loop.body)
+    body = staged_of(loop.body)
 
     def run(values: Values) -> None:
-        reader = Reader(loop, values, leaves)
+        reader = Reader(loop, framer, values, frames)
 
-        def step(row: Tree, carry: Tree, slices: Tree) -> Tree:
-            read = reader.at_step(row, slices)
+        def step(row: Tree, carry: Tree, _: Tree, read: Read) -> Tree:
             made = evaluate(frames, row, lambda leaf: read(leaf, row))
             results = body(*map(values.read, consts), *carry, *(frame[0] for frame in made))
             return results[: loop.carry], results[loop.carry :]
 
-        carry, ys = counted_scan(eqn, step, tuple(map(values.read, init)), reader.xs)
+        carry, ys = counted_scan(eqn, reader, step, tuple(map(values.read, init)))
         values.update(zip(eqn.outvars, (*carry, *ys), strict=True))
 
     return around(function, [eqn], (), run)
@@ -60,20 +59,29 @@ def sink_tables(function: Staged, eqn: JaxprEqn) -> Staged | None:
     if not tables:
         return None
 
-    def run(values: Values) -> None:
-        def rule(user: JaxprEqn, args: list[Any]) -> Sequence[Any]:
-            first = user.invars[0] if user.invars else None
-            if not isinstance(first, Var) or first not in tables:
-                return compat.bind(user, args)
-            row = jnp.clip(as_int32(args[1]), 0, shape_of(first)[0] - 1)
-            read = lambda leaf: leaf.read_from(values.read(leaf.var), row)
-            (frame,) = evaluate([tables[first]], row, read)
-            return compat.bind(user, [frame, jnp.zeros_like(args[1]), *args[2:]])
+    def repeats(leaf: Frames) -> int:
+        """Any number of steps may pick one row, whose cotangent JAX sums in the table's type."""
+        made = (each.var.aval.dtype for each in tables.values() if leaf in each.leaves)
+        return loop.length if set(made) != {leaf.var.aval.dtype} else leaf.repeats
 
-        values.run(
-            [eqn],
-            lambda eqn, args: compat.rebuild(eqn, args, lambda _, *x: interpret(body, x, rule)),
-        )
+    def run(values: Values) -> None:
+        own_consts, init, xs = loop.group(map(values.read, eqn.invars))
+        reader = Reader(loop, framer, values, tables.values(), repeats=repeats)
+
+        def step(_: Tree, carry: Tree, slices: Tree, read: Read) -> Tree:
+            def rule(user: JaxprEqn, args: list[Any]) -> Sequence[Any]:
+                first = user.invars[0] if user.invars else None
+                if not isinstance(first, Var) or first not in tables:
+                    return compat.bind(user, args)
+                row = jnp.clip(as_int32(args[1]), 0, shape_of(first)[0] - 1)
+                (frame,) = evaluate([tables[first]], row, lambda leaf: read(leaf, row))
+                return compat.bind(user, [frame, jnp.zeros_like(args[1]), *args[2:]])
+
+            results = interpret(body, (*own_consts, *carry, *slices), rule)
+            return results[: loop.carry], results[loop.carry :]
+
+        carry, ys = counted_scan(eqn, reader, step, init, xs)
+        values.update(zip(eqn.outvars, (*carry, *ys), strict=True))
 
     return around(function, [eqn], (), run)
 

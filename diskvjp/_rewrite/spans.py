@@ -20,6 +20,7 @@ from jax.extend.random import threefry2x32_p
 from .._tracing import compat
 from .axes import is_threefry, link_to, links_of, replaced, resized, shape_of
 from .extremes import extreme_and_ties, is_extreme
+from .precision import TAKE_WIDE_OPERANDS, bind_wide, cast_to
 
 
 class Span(NamedTuple):
@@ -77,10 +78,20 @@ def recipe_for(eqn: JaxprEqn, which: int, span: Span) -> Recipe:
         make = lambda _, *frames: compat.bind(eqn, frames, **changes)[which]
         if is_extreme(eqn):
             make = lambda _, *frames: extreme_and_ties(eqn, *frames)[0]
+        if eqn.primitive.name in TAKE_WIDE_OPERANDS:
+            make = lambda _, *frames: _narrowed(eqn, frames, changes)
         return Recipe(list(zip(eqn.invars, spans, strict=True)), make)
     if eqn.effects or (rule := _RULES.get(eqn.primitive.name)) is None:
         raise MixesError
     return rule(eqn, which, span)
+
+
+def _narrowed(eqn: JaxprEqn, args: Sequence[Any], changes: dict[str, Any]) -> jax.Array:
+    """Apply an equation whose operands may have been widened. Its result keeps its type."""
+    dtypes = [var.aval.dtype for var in (*eqn.invars, *eqn.outvars)]  # type: ignore[attr-defined]
+    if [jax.typeof(arg).dtype for arg in args] == dtypes[:-1]:
+        return compat.bind(eqn, args, **changes)[0]
+    return cast_to(bind_wide(eqn, args, **changes), dtypes[-1])
 
 
 def tiling_after(eqn: JaxprEqn, operand: int, which: int, tiling: Tiling) -> Tiling | None:

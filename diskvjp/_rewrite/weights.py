@@ -10,7 +10,7 @@ from .._ad.convert import is_loop
 from .._tracing import compat
 from .._tracing.compat import Kind
 from .._tracing.jaxprs import inner_jaxprs, op_of, uses_refs, variables
-from .._tracing.primitives import MOVES
+from .._tracing.primitives import DRAW, MOVES, PASS, SETTLE
 from .._tracing.traits import is_repeatable
 from .._tracing.trees import size_bytes
 
@@ -23,7 +23,7 @@ FEWEST_INNER_STEPS = 32
 _KEEP_NO_RESIDUALS = MOVES | {
     *("add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "fft", "real", "imag", "complex"),
     *("convert_element_type", "dynamic_update_slice", "gather", "scatter-add", "select_n"),
-    "ppermute",
+    *("ppermute", DRAW, PASS, SETTLE),
 }
 
 

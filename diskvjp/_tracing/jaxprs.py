@@ -8,6 +8,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from . import compat
 from .compat import Kind
+from .primitives import FORWARDED
 
 
 def op_of(eqn: JaxprEqn) -> Any:
@@ -79,6 +80,9 @@ def forwarded_inputs(jaxpr: Jaxpr) -> list[int | None]:
         if compat.kind_of(eqn) in (Kind.CALL, Kind.CHECKPOINT) and (body := compat.body_of(eqn)):
             for var, at in zip(eqn.outvars, forwarded_inputs(body.jaxpr), strict=True):
                 origins[id(var)] = None if at is None else origins.get(id(eqn.invars[at]))
+        elif count := FORWARDED.get(eqn.primitive.name):
+            for var, operand in zip(eqn.outvars[:count], eqn.invars):
+                origins[id(var)] = origins.get(id(operand))
     return [origins.get(id(var)) for var in jaxpr.outvars]
 
 

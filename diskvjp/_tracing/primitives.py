@@ -30,3 +30,9 @@ REDUCTIONS = frozenset(
 
 FUSIBLE = ELEMENTWISE | MOVES | {"gather"}
 """XLA computes these where they are read, and keeps no array for them."""
+
+DRAW, PASS, SETTLE = "diskvjp_draw", "diskvjp_pass", "diskvjp_settle"
+"""Ours, for running sums."""
+
+FORWARDED = {DRAW: 1, PASS: 2}
+"""How many of a primitive's first results are just its first operands."""

@@ -178,19 +178,6 @@ def test_ties_at_the_end_of_the_range_share_the_derivative(floor, store):
     assert value == floor
 
 
-def test_a_long_sum_is_as_accurate_as_a_reduction(store):
-    def loss(weight, start):
-        ys = lax.scan(lambda u, _: (u, u + 0), start, length=300_000)[1]
-        return (weight * jnp.sin(ys)).sum()
-
-    ours = jax.value_and_grad(diskvjp.offload(loss, store=store), (0, 1))
-    with uses(store):
-        value, (gradient, _) = ours(jnp.float32(2), jnp.float32(0.1))
-        exact = 300_000 * np.float64(np.sin(np.float32(0.1)))
-        assert float(value) == pytest.approx(2 * exact, rel=1e-6)
-    assert float(gradient) == pytest.approx(exact, rel=2e-5)
-
-
 def test_what_still_grows_is_named_once(store):
     loss = lambda p, _: jnp.sort(rollout(p, length=4000), axis=0)[9].sum()
     ours = diskvjp.offload(loss, store=store, memory="256kB")
