@@ -3,6 +3,7 @@
 import argparse
 import ast
 import collections
+import gc
 import itertools
 import os
 import sys
@@ -19,7 +20,7 @@ import jax
 
 from .drawing import Program, words
 from .judge import FAMILIES, VERDICTS, Outcome, judge
-from .search import draw, shrink
+from .search import draw, family_of, shrink
 
 # JAX would keep every compiled program.
 _PROGRAMS_BETWEEN_CLEARINGS = 100
@@ -28,12 +29,12 @@ _PROGRAMS_BETWEEN_CLEARINGS = 100
 def _parse(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m fuzz", description=__doc__)
     add = parser.add_argument
-    add("--family", choices=FAMILIES, help="by default, each in turn")
-    add("--programs", type=int, help="for each family; 100, unless --minutes is given")
-    add("--minutes", type=float, help="for each family")
+    add("--family", choices=FAMILIES, help="by default, each seed chooses one")
+    add("--programs", type=int, help="200, unless --minutes is given")
+    add("--minutes", type=float, help="stop after this long")
     add("--seed", type=int, default=0, help="of the first program; the others count up from it")
     add("--shrink", type=float, default=0, metavar="SECONDS", help="for each group of failures")
-    add("--stop", action="store_true", help="stop at a family's first failure")
+    add("--stop", action="store_true", help="stop at the first failure")
     add("--verbose", action="store_true", help="print each program before it runs")
     add("--run", type=ast.literal_eval, metavar="PROGRAM", help="run one program, as printed")
     flags = parser.parse_args(argv)
@@ -61,39 +62,45 @@ def _group(program: Program, outcome: Outcome) -> str:
     return f"wrong: {outcome.reason}, through {through}, from the caller {program['caller'][0]!r}"
 
 
-def _fuzz(family: str, flags: argparse.Namespace) -> bool:
-    """Run one family, print its counts, and return whether any program failed."""
-    began, cpu_began = time.monotonic(), time.process_time()
-    most = 100 if flags.programs is None and flags.minutes is None else flags.programs
-    outcomes: dict[int, Outcome] = {}
+def _fuzz(flags: argparse.Namespace) -> bool:
+    """Run the programs, print their counts, and return whether any failed."""
+    began = time.monotonic()
+    most = 200 if flags.programs is None and flags.minutes is None else flags.programs
+    outcomes: dict[str, dict[int, Outcome]] = collections.defaultdict(dict)
+    seconds: dict[str, float] = collections.defaultdict(float)
     groups = collections.defaultdict(list)
-    for seed in itertools.islice(itertools.count(flags.seed), most):
+    for count, seed in enumerate(itertools.islice(itertools.count(flags.seed), most), 1):
         if flags.minutes is not None and time.monotonic() > began + 60 * flags.minutes:
             break
+        family, cpu_began = flags.family or family_of(seed), time.process_time()
         program = draw(family, seed)
         if flags.verbose:
             print(f"seed {seed}: {program}", flush=True)
-        outcome = outcomes[seed] = judge(program)
+        outcome = outcomes[family][seed] = judge(program)
+        seconds[family] += time.process_time() - cpu_began
         if outcome.verdict != "right":
-            groups[_group(program, outcome)].append(seed)
+            groups[family, _group(program, outcome)].append(seed)
         if outcome.failed:
             print(f"\nseed {seed}")
             _show(program, outcome)
             if flags.stop:
                 break
-        if len(outcomes) % _PROGRAMS_BETWEEN_CLEARINGS == 0:
+        if count % _PROGRAMS_BETWEEN_CLEARINGS == 0:
             jax.clear_caches()
-            print(_counts(family, outcomes), file=sys.stderr, flush=True)
-    seconds = (time.process_time() - cpu_began) / max(len(outcomes), 1)
+            gc.collect()
+            print(*(_counts(*each) for each in outcomes.items()), sep="\n", file=sys.stderr)
 
-    for seeds in groups.values():
-        if flags.shrink and outcomes[seeds[0]].failed:
-            print(f"\nseed {seeds[0]}, shrunk")
-            _show(*shrink(family, seeds[0], outcomes[seeds[0]], flags.shrink))
-    print(f"\n{_counts(family, outcomes)}; {seconds:.2f} s of CPU each, JAX {jax.__version__}")
-    for group, seeds in sorted(groups.items()):
-        print(f"{len(seeds):5} {group} (seeds {', '.join(map(str, seeds[:8]))})")
-    return any(outcome.failed for outcome in outcomes.values())
+    for (family, _), (seed, *_) in groups.items():
+        if flags.shrink and outcomes[family][seed].failed:
+            print(f"\nseed {seed}, shrunk")
+            _show(*shrink(family, seed, outcomes[family][seed], flags.shrink))
+    for family, found in outcomes.items():
+        cost = f"{seconds[family] / len(found):.2f} s of CPU each, JAX {jax.__version__}"
+        print(f"\n{_counts(family, found)}; {cost}")
+        for (own, group), seeds in sorted(groups.items()):
+            if own == family:
+                print(f"{len(seeds):5} {group} (seeds {', '.join(map(str, seeds[:8]))})")
+    return any(outcome.failed for found in outcomes.values() for outcome in found.values())
 
 
 def _counts(family: str, outcomes: dict[int, Outcome]) -> str:
@@ -110,9 +117,11 @@ def main(argv: list[str] | None = None) -> int:
         outcome = judge(flags.run)
         _show(flags.run, outcome)
         return int(outcome.failed)
-    failed = [_fuzz(family, flags) for family in ([flags.family] if flags.family else FAMILIES)]
-    return int(any(failed))
+    return int(_fuzz(flags))
 
 
 if __name__ == "__main__":
+    # Tracing makes so many objects that collecting them at the usual rate is much of its time.
+    gc.freeze()
+    gc.set_threshold(100_000)
     sys.exit(main())

@@ -4,7 +4,9 @@ A caller is `(name, details...)`. Each is run in two ways: *as written*, and *ti
 `jit` and with nothing changed behind JAX's back, which gives the expected results.
 """
 
+import concurrent.futures
 import dataclasses
+import functools
 import types
 from collections.abc import Callable
 from typing import Any
@@ -47,11 +49,34 @@ _SETTINGS = {
 DEFAULTS = _Slots(1.0)
 
 
-def _jitted(f: Callable, args: Args, as_written: bool) -> Any:
+# Only LLVM's optimisations fuse a product and a sum, which then round otherwise.
+_OPTIMISED = {"xla_backend_optimization_level": 3, "xla_llvm_disable_expensive_passes": False}
+
+
+def _twice(args: Args) -> tuple[Args, Args]:
+    return args, args | {"start": args["start"] / 2}
+
+
+def _jitted(f: Callable, args: Args, as_written: bool, options: Any = None) -> Any:
     """Call one compiled program twice: the second call must not see the records of the first."""
-    compiled = jax.jit(lambda args: f(args, DEFAULTS))
-    others = args | {"start": args["start"] / 2}
-    return tuple(zip(*(jax.block_until_ready(compiled(each)) for each in (args, others))))
+    compiled = jax.jit(
+        lambda args: f(args, DEFAULTS), compiler_options=options if as_written else None
+    )
+    return tuple(zip(*(jax.block_until_ready(compiled(each)) for each in _twice(args))))
+
+
+def _in_threads(f: Callable, args: Args, as_written: bool) -> Any:
+    """Two threads trace, compile and run at the same time."""
+    if not as_written:
+        return _jitted(f, args, as_written)
+    x64 = jax.enable_x64.value
+
+    def call(args: Args) -> Any:
+        with jax.enable_x64(x64):
+            return jax.block_until_ready(jax.jit(lambda args: f(args, DEFAULTS))(args))
+
+    with concurrent.futures.ThreadPoolExecutor(2) as threads:
+        return tuple(zip(*threads.map(call, _twice(args))))
 
 
 def _eager(f: Callable, args: Args, as_written: bool) -> Any:
@@ -99,7 +124,14 @@ def _meddles(f: Callable, args: Args, as_written: bool, names: Names, how: str, 
     return _between_passes(f, mine, names, meddle)
 
 
-_CALLERS = {"jit": _jitted, "eager": _eager, "settings": _changes_settings, "vjp": _meddles}
+_CALLERS = {
+    "jit": _jitted,
+    "optimised": functools.partial(_jitted, options=_OPTIMISED),
+    "threads": _in_threads,
+    "eager": _eager,
+    "settings": _changes_settings,
+    "vjp": _meddles,
+}
 
 
 def call(f: Callable, args: Args, caller: tuple, as_written: bool) -> Any:
@@ -110,7 +142,7 @@ def call(f: Callable, args: Args, caller: tuple, as_written: bool) -> Any:
 @st.composite
 def callers(draw: st.DrawFn, floats: Names, arrays: Names, offload: bool) -> tuple:
     """Only `offload` is handed the settings; a loop's body just closes over them."""
-    name = draw(weighted({"jit": 16, "eager": 1, "vjp": 3, "settings": 3 * offload}))
+    name = draw(weighted({"jit": 24, "threads": 1, "eager": 1, "vjp": 4, "settings": 4 * offload}))
     if name == "settings":
         return name, draw(st.sampled_from(list(_SETTINGS)))
     if name == "vjp":

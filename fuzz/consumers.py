@@ -5,6 +5,7 @@ shape, so they can follow one another in any order.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -31,6 +32,7 @@ class Series:
     rate: Array
     related: Array  # Has no time axis: the last state, or before the loop the first.
     other: "Series | None" = None
+    half: Any = float  # The dtype of what is computed in low precision.
 
     @property
     def length(self) -> int:
@@ -102,6 +104,25 @@ def _weighted(s: Series, k: int) -> Array:
         lambda: jnp.arange(n) > n // 3,
     )()
     return s.x * s.along_time(weights)
+
+
+def _held(s: Series, k: int) -> Array:
+    """Weights that each last for a few frames."""
+    frames, hold = jnp.moveaxis(s.x, s.t, 0), math.gcd(s.length, 4)
+    count, size = s.length // hold, frames[0].size
+    # JAX's own derivative of a broadcast that transposes forgets to transpose back.
+    transposed = lambda: lax.stop_gradient(s.data((size, count)))
+    weights = _pick(
+        k,
+        lambda: jnp.repeat(s.data((count, size)), hold, 0),
+        lambda: lax.broadcast_in_dim(transposed(), (count, hold, size), (2, 0)),
+        lambda: jnp.tile(s.data((count, size)), (hold, 1)),
+    )()
+    return jnp.moveaxis(frames * weights.reshape(frames.shape), 0, s.t)
+
+
+def _long_chain(s: Series, k: int) -> Array:
+    return functools.reduce(lambda x, _: lax.neg(x), range(340), s.x)
 
 
 def _with_other(s: Series, k: int) -> Array:
@@ -256,6 +277,8 @@ def _shift(s: Series, k: int) -> Array:
     if s.length < 4:
         return s.x
     part = lambda *bounds: s.at(slice(*bounds))
+    if k >= 10 and s.length > k + 6:  # The longest shift that is carried, and one more.
+        return part(k + 6, None) - part(-k - 6) / 2
     return _pick(
         k,
         lambda: jnp.diff(s.x, axis=s.t),
@@ -275,6 +298,20 @@ def _take_frames(s: Series, k: int) -> Array:
         lambda: lax.dynamic_slice_in_dim(s.x, traced, (n + 1) // 2, s.t),
         lambda: s.x.at[(slice(None),) * s.t + (n // 2,)].set(s.rate),
         lambda: jnp.repeat(s.x, 2, s.t),
+    )()
+
+
+def _take_odd_frames(s: Series, k: int) -> Array:
+    """By indices that are out of range, narrow or unsigned."""
+    n, wild = s.length, np.array([0, s.length, -s.length - 2, s.length // 2, -1])
+    return _pick(
+        k,
+        lambda: s.at(jnp.arange(0, n + 1, max(n // 2, 1))),
+        lambda: s.at(jnp.asarray(wild)),
+        lambda: jnp.take(s.x, wild, s.t, mode=_pick(k // 6, "clip", "wrap")),
+        lambda: jnp.take(s.x, wild, s.t, fill_value=0.5),
+        lambda: s.at(jnp.array([1, 2**31 + 1], np.uint32)),
+        lambda: s.at(jnp.array([0, 1, 100], _pick(k // 6, np.int8, np.uint8))),
     )()
 
 
@@ -301,6 +338,8 @@ FRAME_BY_FRAME = {
     "ties": _same_axis(_ties),
     "observed": _same_axis(_observed),
     "weighted": _same_axis(_weighted),
+    "held weights": _same_axis(_held),
+    "long chain": _same_axis(_long_chain),
     "with other": _same_axis(_with_other),
     "with related": _same_axis(lambda s, k: s.x * jnp.cos(s.related.mean())),
     "wrapped": _same_axis(_wrapped),
@@ -322,6 +361,7 @@ ALONG_TIME = {
     "extend": _same_axis(_extend),
     "shift": _same_axis(_shift),
     "take frames": _same_axis(_take_frames),
+    "take odd frames": _same_axis(_take_odd_frames),
     "mix time": _same_axis(lambda s, k: _along(s.x, s.t, k)),
     "fft in time": _same_axis(lambda s, k: _fourier(s.x, s.t, k)),
     "convolve time": _same_axis(lambda s, k: _convolve(s, s.t, k)),
@@ -348,6 +388,38 @@ def _frame(s: Series, k: int) -> Any:
     return _pick(k, -1, 0, s.length // 2, max(s.length - 2, 0))
 
 
+def _peaks(s: Series, k: int) -> Array:
+    """Find each sensor's peak by comparing it with the extreme, directly or not."""
+    top = lax.stop_gradient(s.x.max(s.t, keepdims=True)) if k >= 6 else s.x.max(s.t, keepdims=True)
+    is_peak = _pick(
+        k,
+        lambda: s.x - top == 0,
+        lambda: s.x == top,
+        lambda: jnp.sign(s.x - top) > -1,
+        lambda: jnp.abs(top - s.x) <= 0,
+        lambda: ~(top - s.x).astype(bool),
+        lambda: jnp.floor(s.x - top).astype(int) == 0,
+    )()
+    return jnp.where(is_peak, s.x, 0).sum(s.t)
+
+
+def _in_half_floats(s: Series, k: int) -> Array:
+    """Nothing follows that could turn a rounding into another branch."""
+    frames = jnp.moveaxis(s.x, s.t, 0).reshape(s.length, -1).astype(s.half)
+    size = frames.shape[1]
+    shared = lambda *shape: s.data(shape).astype(s.half)
+    readings = _pick(
+        k,
+        lambda: frames @ (shared(size, 4) / size),
+        lambda: jnp.tanh(frames @ (shared(size, 4) / size)) @ shared(4, 2),
+        lambda: frames * shared(size) + shared(size),
+        lambda: (frames * s.rate.astype(s.half)).mean(0),
+    )()
+    return ((readings.astype(float) - 1) ** 2).sum() / 8
+
+
+# These are drawn only by their themes.
+SPECIAL_REDUCTIONS = {"peaks": _peaks, "in half floats": _in_half_floats}
 REDUCTIONS = {
     "sum": _reduce(jnp.sum),
     "mean": _reduce(jnp.mean),
@@ -362,6 +434,7 @@ REDUCTIONS = {
     "weighted sum": lambda s, k: jnp.tensordot(s.data((s.length,)), s.x, (0, s.t)),
     "correlation": lambda s, k: jnp.vdot(s.x, jnp.cos(s.x)) / s.x.size,
     "complex mean": lambda s, k: jnp.exp(1j * s.x).mean(s.t).imag,
+    "complex max": lambda s, k: _pick(k, jnp.max, jnp.min)(s.x + 1j * jnp.sin(s.x), s.t).imag,
     "count": lambda s, k: s.x.mean(s.t) * ((s.x > 0.11).sum(s.t) + (s.x > 0.61).any(s.t)),
     "argmax": lambda s, k: s.x.mean(s.t) * (1 + jnp.argmax(_ties(s, k), s.t)),
     "frame": lambda s, k: s.at(_frame(s, k)),

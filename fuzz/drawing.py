@@ -1,4 +1,4 @@
-"""Strategies that both families use. Each shrinks towards its first choice."""
+"""Strategies that all families use. Each shrinks towards its first choice."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,11 +8,21 @@ from hypothesis import strategies as st
 Program = dict[str, Any]
 
 
+# A loop of more steps than this is long: its operations must be cheap, and well conditioned.
+MOST_SHORT_STEPS = 100
+HALF_FLOATS = ("bfloat16", "float16")
+
+
 def weighted(weights: dict[Any, int]) -> st.SearchStrategy:
     # Hypothesis mixes the integers of 100 and more that it finds in loaded modules into its draws.
     # Below that, a seed gives the same program whatever has been imported.
-    assert sum(weights.values()) <= 100
-    return st.sampled_from([choice for choice, weight in weights.items() for _ in range(weight)])
+    choices = [choice for choice, weight in weights.items() for _ in range(weight)]
+    if len(choices) <= 100:
+        return st.sampled_from(choices)
+    digit = st.sampled_from(range(100))
+    return st.builds(
+        lambda high, low: choices[(100 * high + low) * len(choices) // 100**2], digit, digit
+    )
 
 
 def one_in(odds: int) -> st.SearchStrategy[bool]:
@@ -28,6 +38,8 @@ def some_of(names: tuple[str, ...]) -> st.SearchStrategy[tuple[str, ...]]:
 def options(draw: st.DrawFn, length: int) -> dict[str, Any]:
     """The keyword arguments of a disk loop. A budget that is refused is raised to the least."""
     awkward = [1, 2, 3, 4, 5, length - 1, length, length + 1]
+    if length > MOST_SHORT_STEPS:  # Each segment costs two callbacks.
+        awkward = [7, 20, 64, 333, length - 1, length, length + 1]
     drawn = {
         "strategy": draw(weighted({"carries": 3, "residuals": 2, None: 1})),
         "segment_length": draw(st.sampled_from([None, None, *(n for n in awkward if n > 0)])),
@@ -35,6 +47,10 @@ def options(draw: st.DrawFn, length: int) -> dict[str, Any]:
         "compression": draw(weighted({None: 15, "zstd": 1})),
     }
     return {name: value for name, value in drawn.items() if value is not None}
+
+
+def has_lanes(stack: Any) -> bool:
+    return any(name.startswith("vmap") for name, _ in stack)
 
 
 def words(data: Any) -> Iterator[str]:

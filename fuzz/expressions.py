@@ -55,7 +55,7 @@ def _source(side: Side, a: Array, b: Array) -> Array:
 
 
 def _dot(side: Side, a: Array, b: Array) -> Array:
-    few = b.ravel()[:70]
+    few = b.ravel()[: 70 if a.size < 5000 else 2]
     return jnp.sin(jnp.outer(a, few) @ few).reshape(a.shape)
 
 
@@ -77,10 +77,31 @@ def _on_host(side: Side, a: Array, b: Array) -> Array:
     return a * jax.pure_callback(host, result, b, vmap_method="expand_dims")
 
 
+def _with_matrix(operation: Callable[[Array, Array], Array]) -> Callable:
+    """JAX's linear algebra has rules and inner calls of its own, for batching too."""
+
+    def apply(side: Side, a: Array, b: Array) -> Array:
+        matrix = 2 * np.eye(3) + 0.1 + jnp.sin(b.mean()) * np.tri(3) / 4
+        return jnp.sin(operation(matrix, a.mean() * np.arange(1, 4)).sum()) * jnp.cos(b)
+
+    return apply
+
+
+def _interp(side: Side, a: Array, b: Array) -> Array:
+    return jnp.interp(a, np.linspace(-2.1, 2.2, 5), jnp.sin(b.mean() + np.arange(5)))
+
+
 def _rule(name: str) -> Callable:
     return lambda side, a, b: RULES[name](a + b / 2)
 
 
+LIBRARY_CALLS = {
+    "solve": _with_matrix(jnp.linalg.solve),
+    "inv": _with_matrix(lambda matrix, vector: jnp.linalg.inv(matrix * (2 + jnp.sin(vector[0])))),
+    "interp": _interp,
+}
+# Each of these calls the host in every step.
+_DEAR = ("inner scan", "inner while", "inner checkpoint", "debug.callback", "pure_callback")
 _OPERATIONS = {
     "mean": lambda side, a, b: (a + b) / 2,
     "product": lambda side, a, b: jnp.tanh(a * b),
@@ -103,6 +124,7 @@ _OPERATIONS = {
     "inner checkpoint": lambda side, a, b: side.checkpoint(lambda a: jnp.sin(a * b))(a),
     "debug.callback": _logs,
     "pure_callback": _on_host,
+    **LIBRARY_CALLS,
     **{name: _rule(name) for name in RULES},
 }
 
@@ -115,12 +137,16 @@ def evaluate(expression: Any, side: Side, look_up: Callable[[Any], Array]) -> Ar
 
 
 @st.composite
-def expressions(draw: st.DrawFn, names: dict[Any, int], custom_vjp: bool, depth: int) -> Any:
+def expressions(
+    draw: st.DrawFn, names: dict[Any, int], custom_vjp: bool, is_long: bool, depth: int
+) -> Any:
     if not draw(weighted({False: 3, True: [0, 2, 12][depth]})):
         return draw(weighted(names))
-    weights = dict.fromkeys(_OPERATIONS, 2) | dict.fromkeys(FORWARD_RULES, 3) | {"cond": 4}
-    weights |= dict.fromkeys(("inner scan", "inner while", "inner checkpoint"), 1)
+    weights = dict.fromkeys(_OPERATIONS, 2) | dict.fromkeys(FORWARD_RULES, 2) | {"cond": 4}
+    weights |= dict.fromkeys(("inner scan", "inner while", "inner checkpoint", *LIBRARY_CALLS), 1)
     weights |= dict.fromkeys(REVERSE_RULES, 2 * custom_vjp)
     weights["custom_vjp, other forward"] *= 3
-    operand = expressions(names, custom_vjp, depth - 1)
+    if is_long:
+        weights |= dict.fromkeys((*_DEAR, "custom_vjp, logging"), 0)
+    operand = expressions(names, custom_vjp, is_long, depth - 1)
     return draw(weighted(weights)), draw(operand), draw(operand)

@@ -7,24 +7,29 @@ for this program; then it is counted as `reference failed`, with the reason.
 import re
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import diskvjp
+from diskvjp._errors import PassFailedWarning
 
-from . import callers, loops, sides, stacks, trajectories
+from . import callers, loops, sides, solvers, stacks, trajectories
 from .drawing import Program, words
-from .rules import FORWARD_RULES
+from .rules import FORWARD_RULES, SURROGATES
 
-FAMILIES = {"loops": loops, "trajectories": trajectories}
+FAMILIES = {"loops": loops, "trajectories": trajectories, "solvers": solvers}
 VERDICTS = ("right", "refused", "reference failed", "wrong", "error")
 
 # An entry may be off by this share of itself, plus a tenth of this share of its array's largest.
 _TOLERANCE = {np.dtype("float32"): 1e-4, np.dtype("float64"): 1e-10}
 _NUDGE_ULPS = 8
+_NUDGES = 3
+# Plain JAX is no reference where a nudge moves its own result by this share.
+_CHAOS = 0.01
 _MOST_BUDGETS = 6
 
 
@@ -40,8 +45,8 @@ class Outcome(NamedTuple):
 
 
 def judge(program: Program) -> Outcome:
-    with jax.enable_x64(program["x64"]), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    recording = warnings.catch_warnings(record=True, action="always")
+    with jax.enable_x64(program["x64"]), recording as caught:
         if _scan_forgets_rules(program):
             return Outcome("reference failed", "this JAX's scan forgets custom_jvp rules")
         try:
@@ -52,21 +57,35 @@ def judge(program: Program) -> Outcome:
             try:
                 actual = _run_ours(program, store)
             except Exception as error:
-                return _judge_error(program, error)
+                return _judge_warnings(caught, _judge_error(program, error))
             store.flush()
             used_store = store.stats().records_read > 0
-        return _judge_results(program, actual, expected)._replace(used_store=used_store)
+        outcome = _judge_warnings(caught, _judge_results(program, actual, expected))
+        return outcome._replace(used_store=used_store)
+
+
+def _judge_warnings(caught: list[warnings.WarningMessage], outcome: Outcome) -> Outcome:
+    """A fault that diskvjp noticed itself is a fault, whatever the results."""
+    if outcome.failed:
+        return outcome
+    for each in caught:
+        if each.category is PassFailedWarning:
+            return Outcome("error", "a pass failed", str(each.message))
+        message = str(each.message)
+        if each.category is RuntimeWarning and "diskvjp" in message and "recomputed" in message:
+            return Outcome("error", "recomputed steps differ", message)
+    return outcome
 
 
 def _run(program: Program, side: sides.Side, as_written: bool, nudge: int = 0) -> Any:
     """Return `(results, aux)`. Each `nudge` but 0 changes the last bits of the inputs."""
     numbers, noise = np.random.default_rng(0), np.random.default_rng(nudge)
     dtype = jax.dtypes.canonicalize_dtype(float)
-    ulps = bool(nudge) * _NUDGE_ULPS * np.finfo(dtype).eps
+    change = (_half_eps(program) or _NUDGE_ULPS * np.finfo(dtype).eps) if nudge else 0
     random = lambda shape: numbers.uniform(-1, 1, shape).astype(dtype)
 
     def nudged(x: Any) -> np.ndarray:
-        factor = 1 + ulps * noise.choice([-1, 1], np.shape(x)) if x.dtype == dtype else 1
+        factor = 1 + change * noise.choice([-1, 1], np.shape(x)) if x.dtype == dtype else 1
         return np.asarray(x * factor, x.dtype)
 
     function, args = FAMILIES[program["family"]].build(program, side, random)
@@ -76,6 +95,10 @@ def _run(program: Program, side: sides.Side, as_written: bool, nudge: int = 0) -
     results, aux = jax.tree.map(np.asarray, results)
     jax.effects_barrier()
     return results, (aux, targets)
+
+
+def _half_eps(program: Program) -> float:
+    return float(jnp.finfo(program["half"]).eps) if program.get("half") else 0
 
 
 def _modes(program: Program) -> list[str]:
@@ -107,7 +130,7 @@ def _budget_asked_for(program: Program, error: Exception) -> int | None:
 
 
 def _scan_forgets_rules(program: Program) -> bool:
-    has_rules = program["family"] == "loops" and FORWARD_RULES.keys() & set(words(program))
+    has_rules = program["family"] == "loops" and {*FORWARD_RULES, *SURROGATES} & set(words(program))
     return bool(jax.__version_info__ < (0, 12) and has_rules and len(_modes(program)) > 1)
 
 
@@ -119,6 +142,9 @@ def _judge_error(program: Program, error: Exception) -> Outcome:
     returns_stream = ("set", "streamed") in (leaf[1:3] for leaf in program.get("ys", ()))
     if (program.get("streams") or returns_stream) and "needs the whole of a stream" in str(error):
         return Outcome("refused", re.sub(r" at \S+", "", str(error).partition(",")[0]))
+    is_mapped = {"frame after tree.map, cut", "frame after tree.map, scaled"} & used
+    if is_mapped and isinstance(error, TypeError) and "stream" in str(error):
+        return Outcome("refused", "tree.map changes a stream")
     if {"offload", "cond"} <= used and "cond whose predicate differs by lane" in str(error):
         return Outcome("refused", "a stream in a cond whose predicate differs by lane")
     if isinstance(error, NotImplementedError):
@@ -141,7 +167,11 @@ def _judge_results(program: Program, actual: Any, expected: Any) -> Outcome:
     types = lambda tree: jax.tree.map(lambda leaf: f"{leaf.dtype}{list(leaf.shape)}", tree)
     if types(actual) != types(expected):
         return Outcome("wrong", "types differ", f"{types(actual)}, not {types(expected)}")
-    differences = list(_differences(actual, expected))
+    # Half floats are judged by plain JAX's own error: how far it is from the same program without.
+    eps, others = _half_eps(program), []
+    if eps and any(_differences(actual, expected, eps)):
+        others.append(_run_plain(program | {"half": None}))
+    differences = list(_differences(actual, expected, eps, others))
     if not differences:
         if all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(expected[0])):
             return Outcome("right")
@@ -151,21 +181,26 @@ def _judge_results(program: Program, actual: Any, expected: Any) -> Outcome:
             as_written = _run_plain(program, as_written=True)
         except Exception as error:
             return Outcome("reference failed", _summary(error), str(error))
-        if any(_differences(as_written, expected)):
+        if any(_differences(as_written, expected, eps, others)):
             return Outcome("reference failed", "this caller changes plain JAX's result too")
-    for nudge in (1, 2):
-        if not any(_differences(actual, expected, _run_plain(program, nudge=nudge))):
+    for nudge in range(1, _NUDGES + 1):
+        others.append(_run_plain(program, nudge=nudge))
+        is_chaotic = not eps and any(_differences(others[-1], expected, _CHAOS))
+        if is_chaotic or not any(_differences(actual, expected, eps, others)):
             return Outcome("reference failed", "ill conditioned", differences[0][1])
     return Outcome("wrong", *differences[0])
 
 
-def _differences(actual: Any, expected: Any, nudged: Any = None) -> Iterator[tuple[str, str]]:
+def _differences(
+    actual: Any, expected: Any, share: float = 0, others: Sequence[Any] = ()
+) -> Iterator[tuple[str, str]]:
     """Yield a reason and the worst entry of each array that differs by more than rounding.
 
-    With `nudged`, the expected results for slightly changed inputs, it may differ as they do.
+    An entry may also be off by `share` of its array's largest, and by twice as much as any of the
+    `others` is, which are results as good as the expected ones.
     """
-    others = map(jax.tree.leaves, (actual, expected if nudged is None else nudged))
-    for (path, want), got, moved in zip(jax.tree.leaves_with_path(expected), *others):
+    leaves = map(jax.tree.leaves, (actual, *others))
+    for (path, want), got, *moved in zip(jax.tree.leaves_with_path(expected), *leaves):
         same = (got == want) | ((got != got) & (want != want))
         error = np.ones(want.shape)
         if want.dtype in _TOLERANCE:
@@ -173,7 +208,8 @@ def _differences(actual: Any, expected: Any, nudged: Any = None) -> Iterator[tup
             largest = lambda x, finite=finite: np.abs(x).max(initial=0, where=finite)
             margin = _TOLERANCE[want.dtype] * (np.abs(want) + max(largest(want), 0.01) / 10)
             error = np.nan_to_num(np.abs(got - want), nan=np.inf)
-            same |= finite & (error <= margin + 2 * largest(moved - want))
+            spread = max((largest(other - want) for other in moved), default=0)
+            same |= finite & (error <= margin + share * largest(want) + 2 * spread)
             if path[0].idx == 0:  # JAX's derivatives turn 0 * NaN into NaN, which need not be kept.
                 same |= ~finite
         if not same.all():

@@ -28,6 +28,20 @@ def _logged(x: jax.Array, g: jax.Array) -> jax.Array:
     return jnp.cos(x) * g
 
 
+def _with_tangent(tangent: Callable) -> Callable:
+    function = jax.custom_jvp(lambda x: jnp.tanh(x))
+    function.defjvp(lambda x, t: (jnp.tanh(*x), tangent(*x, *t)))
+    return function
+
+
+def surrogate(name: str, slope: float) -> Callable:
+    """Return one of JAX's own functions, with a rule that alone depends on `slope`."""
+    function = jax.custom_jvp(SURROGATES[name])
+    function.defjvp(lambda x, t: (SURROGATES[name](*x), t[0] * slope / (1 + x[0] ** 2)))
+    return function
+
+
+_mixing = _with_tangent(_mixed)
 _other = lambda x: jnp.tanh(x / 2)
 
 REVERSE_RULES = {
@@ -39,5 +53,12 @@ REVERSE_RULES = {
 FORWARD_RULES = {
     "custom_jvp": _with_jvp(jnp.tanh),
     "custom_jvp, other forward": _with_jvp(_other),
+    "custom_jvp, mixing": _mixing,
+    "custom_jvp, nested": _with_tangent(lambda x, t: t * jnp.cos(_mixing(x))),
 }
 RULES = FORWARD_RULES | REVERSE_RULES
+SURROGATES = {
+    "surrogate of tanh": jnp.tanh,
+    "surrogate of sign": jnp.sign,
+    "surrogate of sin": jax.lax.sin,
+}

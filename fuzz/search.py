@@ -24,6 +24,16 @@ _SETTINGS = hypothesis.settings(
 )
 
 
+# A solver's program costs as much as six of the others.
+_SEEDS_PER_SOLVER = 41
+
+
+def family_of(seed: int) -> str:
+    if seed % _SEEDS_PER_SOLVER == _SEEDS_PER_SOLVER - 1:
+        return "solvers"
+    return "trajectories" if seed % 2 else "loops"
+
+
 def _find(family: str, seed: int, wanted: Callable[[Program], bool]) -> Program:
     programs = FAMILIES[family].programs()
     return hypothesis.find(programs, wanted, settings=_SETTINGS, random=random.Random(seed))

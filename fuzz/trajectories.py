@@ -16,8 +16,25 @@ from hypothesis import strategies as st
 from jax import lax
 
 from .callers import callers, modes
-from .consumers import ALONG_TIME, FRAME_BY_FRAME, OPERATIONS, REDUCTIONS, VARIANTS, Series
-from .drawing import Program, one_in, options, weighted
+from .consumers import (
+    ALONG_TIME,
+    FRAME_BY_FRAME,
+    OPERATIONS,
+    REDUCTIONS,
+    SPECIAL_REDUCTIONS,
+    VARIANTS,
+    Series,
+)
+from .drawing import (
+    HALF_FLOATS,
+    MOST_SHORT_STEPS,
+    Program,
+    has_lanes,
+    one_in,
+    options,
+    weighted,
+    words,
+)
 from .rules import FORWARD_RULES, REVERSE_RULES
 from .sides import Side
 from .stacks import Args, pattern, stacks, starts_forward, with_offload
@@ -70,7 +87,10 @@ def _simulate(loop: dict, steps: int, rate: Array, start: Array, xs: Array | Non
 
     def step(u: Array, x: Array | None) -> Any:
         # Waves travel on: no two frames tie by chance, and the first steps still count at the end.
-        new = 0.97 * jnp.roll(u, 1) + 0.2 * jnp.sin(rate * u + pattern(u))
+        # A long run must forget them, or it would be chaotic.
+        new = (0.97 if steps <= MOST_SHORT_STEPS else 0.75) * jnp.roll(u, 1) + 0.2 * jnp.sin(
+            rate * u + pattern(u)
+        )
         if x is not None:
             new += 0.2 * jnp.sin(x if x.shape == u.shape else (x * pattern(x)).mean() + u)
         return new, {"after": new, "before": u, "energy": (new**2).mean(), "slope": new - u}
@@ -120,8 +140,12 @@ def _run(program: Program, args: Args, gain: float, data: Callable, write: Calla
 
     def consume(at: int, name: str, chain: list, reduction: tuple, behind: str | None) -> Array:
         series = outputs[-1 - at % len(outputs)][name]
-        series = dataclasses.replace(series, other=series.other or latest)
-        reduce = lambda series: REDUCTIONS[reduction[0]](series, reduction[1])
+        series = dataclasses.replace(
+            series, other=series.other or latest, half=program.get("half") or float
+        )
+        reduce = lambda series: (REDUCTIONS | SPECIAL_REDUCTIONS)[reduction[0]](
+            series, reduction[1]
+        )
         return _WRAPPERS[behind](lambda x: reduce(_follow(series.with_values(x), chain)))(series.x)
 
     if written := program.get("written"):
@@ -181,37 +205,85 @@ def _loops(draw: st.DrawFn, steps: int, chain: st.SearchStrategy, is_first: bool
     }
 
 
+# What is smooth, and costs no more than the frames do.
+_LONG_OPERATIONS = (
+    *("elementwise", "observed", "weighted", "held weights", "with related", "wrapped"),
+    *("matrix for each frame", "transpose", "reshape", "slice", "slice off NaN", "reverse"),
+    *("extend", "shift", "take frames", "take odd frames", "filter"),
+)
+_LONG_REDUCTIONS = ("sum", "mean", "misfit", "var", "weighted sum", "logsumexp", "frame")
+
+
+def _with_half_floats(draw: st.DrawFn, program: Program) -> Program:
+    chain = draw(st.lists(_steps(dict.fromkeys(("weighted", "slice", "wrapped"), 1)), max_size=1))
+    return {
+        "half": draw(st.sampled_from(HALF_FLOATS)),
+        "consumers": [(0, "after", chain, draw(_steps({"in half floats": 1})), None)],
+        "stack": [("offload", ()), ("value_and_grad", _FLOATS)],
+        "caller": ("jit",),
+        "streams": 0,
+        "written": None,
+    }
+
+
+def _with_peaks(draw: st.DrawFn, program: Program) -> Program:
+    """With a small budget the scan may run twice, and the two runs may round differently."""
+    return {
+        "consumers": [
+            (0, draw(st.sampled_from(["after", "slope"])), [], draw(_steps({"peaks": 1})), None)
+        ],
+        "stack": [("offload", ()), ("value_and_grad", _FLOATS)],
+        "caller": ("optimised",),
+        "options": program["options"] | {"memory": 5000},
+    }
+
+
+# name: (how often it is drawn, its lengths, the changes that it makes). See `loops`.
+_THEMES = {
+    None: (84, (), lambda draw, program: {}),
+    "long": (7, (600, 2000, 5000), lambda draw, program: {}),
+    "half floats": (5, (2000, 600, 5000, 24), _with_half_floats),
+    "peaks": (4, (40, 24, 100), _with_peaks),
+}
+
+
 @st.composite
 def programs(draw: st.DrawFn) -> Program:
-    n = draw(weighted({6: 4, 4: 2, 5: 2, 7: 2, 8: 2, 12: 4, 17: 2, 24: 2, 40: 2, 3: 1, 2: 1, 1: 1}))
+    _, lengths, changes = _THEMES[draw(weighted({name: each[0] for name, each in _THEMES.items()}))]
+    short = weighted({6: 4, 4: 2, 5: 2, 7: 2, 8: 2, 12: 4, 17: 2, 24: 2, 40: 2, 3: 1, 2: 1, 1: 1})
+    n = draw(st.sampled_from(lengths) if lengths else short)
+    is_long = n > MOST_SHORT_STEPS
     # `offload` leaves tiny frames stacked. An axis as long as the loop could be mistaken for time.
     frames = {(3, 4): 2, (max(n, 8),): 3, (300,): 2, (16, 20): 2, (n, 8): 2, (9, n): 2}
     frames |= {(n, n, 8): 1, (2, 3, 5): 1}
+    if lengths:
+        frames = {(3, 4): 1, (16,): 1} if is_long else {(64,): 1, (16, 20): 1}
     caller = draw(callers(_FLOATS, ("start",), offload=True)) if draw(one_in(4)) else ("jit",)
-    reverse = not modes(caller) and not draw(one_in(12))
+    reverse = not modes(caller) and (is_long or not draw(one_in(12)))
     stack = draw(stacks(_FLOATS, (), draw(weighted({1: 6, 2: 3, 3: 1})), reverse))
     stack = draw(with_offload(stack))
 
     weights = dict.fromkeys(FRAME_BY_FRAME, 3) | dict.fromkeys(ALONG_TIME, 1)
     weights |= dict.fromkeys(("slice", "slice off NaN", "extend", "shift"), 5) | {"mix time": 3}
-    weights |= dict.fromkeys(FORWARD_RULES, 1)
+    weights |= dict.fromkeys(FORWARD_RULES, 1) | {"long chain": 1, "take odd frames": 3}
+    reductions = dict.fromkeys(REDUCTIONS, 1) | {"sum": 4, "mean": 3, "misfit": 3, "tied max": 2}
     if not starts_forward(stack, modes(caller)):
         weights |= dict.fromkeys(REVERSE_RULES, 1)
+    if is_long:
+        weights, reductions = dict.fromkeys(_LONG_OPERATIONS, 1), dict.fromkeys(_LONG_REDUCTIONS, 1)
     chain = lambda most: st.lists(_steps(weights), max_size=most)
     consumer = st.tuples(
         weighted({0: 2, 1: 1}),
         weighted({"after": 8, "before": 2, "slope": 1, "energy": 1}),
         chain(5),
-        _steps(dict.fromkeys(REDUCTIONS, 1) | {"sum": 4, "mean": 3, "misfit": 3, "tied max": 2}),
+        _steps(reductions),
         weighted({None: 6, "jit": 1, "checkpoint": 1}),
     )
     loops = [draw(_loops(n, chain(2), is_first=True))]
     if draw(one_in(6)):
         loops.append(draw(_loops(n, chain(2), is_first=False)))
-    is_one_call = caller == ("jit",) and not any(
-        name.startswith(("vmap", "cond")) for name, _ in stack
-    )
-    return {
+    is_one_call = caller == ("jit",) and not has_lanes(stack) and "cond" not in words(stack)
+    program = {
         "family": "trajectories",
         "length": n,
         "frame": draw(weighted(frames)),
@@ -225,5 +297,6 @@ def programs(draw: st.DrawFn) -> Program:
         "stack": stack,
         "caller": caller,
         "options": draw(options(n)),
-        "x64": not draw(one_in(3)),
+        "x64": is_long or not draw(one_in(3)),
     }
+    return program | changes(draw, program)

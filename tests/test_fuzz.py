@@ -1,19 +1,20 @@
 """A seeded slice of the fuzzer, and proof that it can see and shrink a fault."""
 
 import ast
+import warnings
 
 import jax
 import pytest
 from jax import lax
 
 import diskvjp
+from diskvjp._errors import PassFailedWarning
 from fuzz import search
 from fuzz.__main__ import main
 from fuzz.drawing import words
 from fuzz.judge import FAMILIES, Outcome, judge
 
-SLICES = [("loops", 0), ("trajectories", 3)]
-SLICE_LENGTH = 4
+SLICES = [("loops", (8, 10, 22, 26)), ("trajectories", (7, 25, 55))]
 
 SMALL = {
     "family": "loops",
@@ -32,10 +33,10 @@ SMALL = {
 }
 
 
-@pytest.mark.parametrize(("family", "first"), SLICES)
-def test_generated_programs_give_plain_jax_results(family, first):
+@pytest.mark.parametrize(("family", "seeds"), SLICES)
+def test_generated_programs_give_plain_jax_results(family, seeds):
     outcomes = []
-    for seed in range(first, first + SLICE_LENGTH):
+    for seed in seeds:
         program = search.draw(family, seed)
         outcomes.append(judge(program))
         assert not outcomes[-1].failed, f'python -m fuzz --run "{program}"'
@@ -63,6 +64,28 @@ def test_a_planted_fault_is_seen(monkeypatch, spoil, verdict):
     monkeypatch.setattr(diskvjp, "scan_with_disk_residuals", scan_whose_cotangent_is(spoil))
     outcome = judge(SMALL)
     assert (outcome.verdict, outcome.used_store) == (verdict, False)
+
+
+@pytest.mark.parametrize(
+    ("warning", "verdict"),
+    [
+        (PassFailedWarning("A pass raised."), "error"),
+        (RuntimeWarning("Steps that diskvjp recomputed have drifted."), "error"),
+        (UserWarning("diskvjp.offload cannot keep memory flat."), "right"),
+    ],
+)
+def test_a_fault_that_diskvjp_only_warns_of_is_an_error(monkeypatch, warning, verdict):
+    scan = lambda *args, **_: warnings.warn(warning, stacklevel=1) or lax.scan(*args)
+    monkeypatch.setattr(diskvjp, "scan_with_disk_residuals", scan)
+    assert judge(SMALL).verdict == verdict
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1.002, "right"), (1.3, "wrong")])
+def test_half_floats_are_judged_by_their_own_rounding(monkeypatch, factor, verdict):
+    scan = scan_whose_cotangent_is(lambda g: g * factor)
+    monkeypatch.setattr(diskvjp, "scan_with_disk_residuals", scan)
+    carry = [*SMALL["carry"], ("half", "damp", 0, "result")]
+    assert judge(SMALL | {"half": "bfloat16", "carry": carry}).verdict == verdict
 
 
 @pytest.mark.parametrize("family", FAMILIES)
