@@ -69,6 +69,7 @@ class Problem:
         lossy: Records are converted on the device, which takes a second buffer.
         in_pairs: Steps run two at a time if the tape allows, which spares copies of the carry.
         frame_bytes: What one step reads from streams and writes to targets.
+        decision_bytes: What one step decides, which a record of a carry holds for each step.
     """
 
     length: int | None
@@ -85,6 +86,7 @@ class Problem:
     lossy: bool = False
     in_pairs: bool = False
     frame_bytes: int = 0
+    decision_bytes: int = 0
     on_cpu: bool = True
     bytes_per_second: float = 500e6
     latency_seconds: float = 0.0005
@@ -113,6 +115,8 @@ class Plan:
         recomputed_steps: Forward steps beyond the one sweep that `lax.scan` makes.
         scan_bytes: What `lax.scan` would keep for the same gradient.
         stacked_bytes: The size of `xs` and `ys`, which stay in memory.
+        decision_bytes: What a record of a carry also holds for each step, so that recomputing
+            decides as the forward pass did.
     """
 
     strategy: str
@@ -128,12 +132,23 @@ class Plan:
     recomputed_steps: int | None
     scan_bytes: int | None
     stacked_bytes: int
+    decision_bytes: int = 0
 
-    def in_steps(self, stride: int) -> "Plan":
-        """Return it in the user's steps, if each step that was planned for is `stride` of them."""
-        names = "length", "segment_length", "tape_length", "recomputed_steps"
-        counts = {name: getattr(self, name) for name in names}
-        return dataclasses.replace(self, **{k: n and n * stride for k, n in counts.items()})
+    def in_steps(self, stride: int, length: int | None) -> "Plan":
+        """Return it for the user's `length` steps, if it was made for whole strides of them."""
+        if stride == 1:
+            return self
+        for_all = lambda total: total and total * (length or 0) // (stride * (self.length or 1))
+        return dataclasses.replace(
+            self,
+            length=length,
+            segment_length=self.segment_length * stride,
+            tape_length=self.tape_length * stride,
+            recomputed_steps=self.recomputed_steps and self.recomputed_steps * stride,
+            scan_bytes=for_all(self.scan_bytes),
+            stacked_bytes=for_all(self.stacked_bytes),
+            decision_bytes=_divide(self.decision_bytes, stride),
+        )
 
     def __str__(self) -> str:
         segments = "any number" if self.segments is None else f"{self.segments:,}"
@@ -358,21 +373,26 @@ def _steps(problem: Problem) -> int:
 
 def _record_bytes(problem: Problem, option: _Option) -> int:
     if option.strategy == "carries":
-        return problem.stored_carry_bytes
+        return problem.stored_carry_bytes + option.segment_length * problem.decision_bytes
     return option.segment_length * problem.stored_residual_bytes
 
 
 def _written_bytes(problem: Problem, option: _Option) -> int:
     if option.strategy == "residuals":
         return _steps(problem) * problem.stored_residual_bytes
-    return _divide(_steps(problem), option.segment_length) * problem.stored_carry_bytes
+    return _divide(_steps(problem), option.segment_length) * _record_bytes(problem, option)
 
 
 def _device_bytes(problem: Problem, option: _Option) -> int:
     stacks = option.tape_length * problem.residual_bytes + option.checkpoints * problem.carry_bytes
     record = stacks if option.strategy == "residuals" else problem.carry_bytes
     windows = option.segment_length * problem.frame_bytes
-    return problem.working_bytes + stacks + windows + problem.lossy * record
+    decisions = option.segment_length * _decision_bytes(problem, option)
+    return problem.working_bytes + stacks + windows + decisions + (record if problem.lossy else 0)
+
+
+def _decision_bytes(problem: Problem, option: _Option) -> int:
+    return problem.decision_bytes if option.strategy == "carries" else 0
 
 
 def _recomputed_steps(option: _Option, steps: int) -> int:
@@ -434,4 +454,5 @@ def _describe(problem: Problem, option: _Option) -> Plan:
         if length is None
         else length * (problem.scan_bytes or problem.residual_bytes),
         stacked_bytes=problem.stacked_bytes,
+        decision_bytes=_decision_bytes(problem, option),
     )

@@ -48,7 +48,14 @@ def loop_of(eqn: JaxprEqn, options: Options) -> Loop:
     if key not in loops:
         step, cond = (_scan_parts if found.cond is None else _while_parts)(found)
         settings = found.length, found.reverse, found.unroll
-        loop = Loop(step, cond, *settings, options, source=compat.source_of(eqn))
+        loop = Loop(
+            step,
+            cond,
+            *settings,
+            options,
+            source=compat.source_of(eqn),
+            leaf_names=_carry_names(found),
+        )
         loops[key] = with_marks(loop) if options.sample_every and not options.is_marked else loop
     return loops[key]
 
@@ -86,6 +93,12 @@ def run_on_disk(call: Callable[[], Tree], options: Options) -> Tree:
     if with_refs:
         leaves = _forbid_reverse(leaves)
     return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
+
+
+def _carry_names(loop: compat.LoopEquation) -> tuple[str, ...]:
+    """Return the paths by which the user's step knows its carry, such as `state['count']`."""
+    names, first = loop.body.jaxpr.debug_info.arg_names or (), loop.consts - loop.cond_consts
+    return tuple(names[first : first + loop.carry])
 
 
 def _scan_parts(loop: compat.LoopEquation) -> tuple[Staged, None]:

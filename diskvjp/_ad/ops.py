@@ -44,7 +44,11 @@ from .._loop.loop import (
     independent_part,
     perturbed,
 )
-from .._plan.planning import is_rehearsing, plan_of
+from .._plan.planning import is_rehearsing, plan_of, planned_platform
+from .._step.decisions import NestedScript, nested_script_of
+from .._step.parts import tuned_parts
+from .._step.spots import Given, Room, Trips
+from .._sweep.drift import seal_words
 from .._sweep.streaming import run_in_windows
 from .._sweep.sweeps import Receipt, Sweeps
 from .._tracing.cost import Work, loop_work
@@ -70,8 +74,6 @@ from .._tracing.trees import (
 )
 from .lockstep import in_lockstep, shares_much
 from .sampling import is_sampled, run_in_strides
-
-_NO_END = np.zeros(2, np.uint32)
 
 
 class _OnLoop(Op):
@@ -208,12 +210,22 @@ class Record(_OnLoop):
         return self.loop, self.unused_ys
 
     def run(self, args: Inputs) -> tuple[Outputs, Receipt]:
-        loop, ys = self.loop, self._result_types.ys
-        sweeps = Sweeps(
-            loop, self.receipt_types.end.shape[:-1], self.traits, args, again=self.again
+        return retype(self.sweeps(args).forward(self.wanted_ys), self.out_types)
+
+    def sweeps(self, args: Inputs) -> Sweeps:
+        lanes = self.receipt_types.seal.shape[:-1]
+        return Sweeps(self.loop, lanes, self.traits, args, again=self.again)
+
+    @property
+    def wanted_ys(self) -> Mask:
+        ys = self._result_types.ys
+        return mask_of(drop(ys, self.unused_ys or nothing_of(ys)))
+
+    def nested(self, room: Room) -> Op:
+        """Return what stands for it in the step of a loop that recomputes."""
+        return NestedRecord(
+            self, nested_script_of(tuned_parts(self.loop, planned_platform()), room)
         )
-        wanted_ys = mask_of(drop(ys, self.unused_ys or nothing_of(ys)))
-        return retype(sweeps.forward(wanted_ys), self.out_types)
 
     def working_bytes(self) -> int:
         return plan_of(self.loop).device_bytes
@@ -236,12 +248,15 @@ class Record(_OnLoop):
         outputs, receipt = unused
         if receipt.ticket:
             return self._unrecorded
-        if is_empty(outputs.ys) or outputs.ys == self.unused_ys:
+        return self.without_ys(outputs.ys)
+
+    def without_ys(self, unused: Mask) -> "Record":
+        if is_empty(unused) or unused == self.unused_ys:
             return self
-        return dataclasses.replace(self, unused_ys=outputs.ys)
+        return dataclasses.replace(self, unused_ys=unused)
 
     @memoized
-    def muted(self) -> Op:
+    def muted(self) -> "Record":
         return dataclasses.replace(self, again=True)
 
     @functools.cached_property
@@ -264,14 +279,49 @@ class Unrecorded(_OnLoop):
         loop, types = self.loop, self.receipt_types
         ticket = zeros(types.ticket) + jnp.broadcast_to(NO_RUN, types.ticket.shape)
         if loop.cond is None:
-            return plain(loop)(args), Receipt(ticket, None, zeros(types.end))
+            return plain(loop)(args), Receipt(ticket, None, zeros(types.seal))
         start = args._replace(carry=(args.carry, zeros(types.trips)))
         (carry, trips), ys = plain(counting(loop, types.trips))(start)
-        return Outputs(carry, ys), Receipt(ticket, trips, zeros(types.end))
+        return Outputs(carry, ys), Receipt(ticket, trips, zeros(types.seal))
 
     @memoized
     def muted(self) -> Op:
         return dataclasses.replace(self, loop=self.loop.muted())
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class NestedRecord(Op):
+    """From `Inputs`, `Trips` to follow and whether those are valid, to results and `Trips`.
+
+    It is made when the enclosing loop is compiled, and so is never transformed. It `records` only
+    if its ticket is used.
+    """
+
+    record: Record
+    script: NestedScript
+    records: bool = True
+
+    is_sweep = True
+
+    def __post_init__(self) -> None:
+        trips = Trips(self.record.receipt_types.trips, self.script.log_types)
+        vars(self).update(out_types=(self.record.out_types, trips), traits=self.record.traits)
+
+    def run(self, args: Inputs, trips: Trips | None, is_valid: jax.Array) -> Tree:
+        given = Given(zeros(self.out_types[1]) if trips is None else trips, is_valid)
+        sweeps, wanted_ys = self.record.sweeps(args), self.record.wanted_ys
+        results = sweeps.forward_nested(wanted_ys, self.script, given, self.records)
+        return retype(results, self.out_types)
+
+    @memoized
+    def without(self, unused: Mask) -> Op:
+        (outputs, receipt), _ = unused
+        record = self.record.without_ys(outputs.ys)
+        return dataclasses.replace(self, record=record, records=self.records and not receipt.ticket)
+
+    @memoized
+    def muted(self) -> Op:
+        return dataclasses.replace(self, record=self.record.muted())
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -372,14 +422,15 @@ def recorder(loop: Loop) -> Record:
     if not is_rehearsing():  # Fail here, with a plain exception, if the store cannot be opened.
         loop.options.store.open()
     varying = Shards.of(loop.types).varying
-    ticket, end = varying(jax.typeof(NO_RUN)), varying(jax.typeof(_NO_END))
+    ticket = varying(jax.typeof(NO_RUN))
+    seal = varying(jax.core.ShapedArray((seal_words(loop),), np.uint32))
     trips = loop.cond and loop.cond.out_types.update(dtype=np.dtype(np.int32), weak_type=False)
-    return Record(loop, Receipt(ticket, trips, end))
+    return Record(loop, Receipt(ticket, trips, seal))
 
 
 def _no_run(receipt: Receipt) -> Receipt:
     """Return a receipt with which a backward sweep records for itself."""
-    return Receipt(NO_RUN, receipt.trips, _NO_END)
+    return Receipt(NO_RUN, receipt.trips, None)
 
 
 def _with_tangents(args: Inputs, tangents: Inputs, moving: Inputs) -> Inputs:

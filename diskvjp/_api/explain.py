@@ -183,7 +183,9 @@ class _Survey:
             return
         planned, plan, seconds = max(found, key=lambda each: each[1].device_bytes)
         self.loops.append(
-            LoopReport(loop.source, True, loop.options.reason, plan.in_steps(planned.stride))
+            LoopReport(
+                loop.source, True, loop.options.reason, plan.in_steps(planned.stride, loop.length)
+            )
         )
         self.stored_bytes += repeats * local_shards(planned) * (plan.bytes_written or 0)
         self.seconds += 0 if within_taken else repeats * seconds

@@ -175,9 +175,11 @@ def plan(
     if eqn is None:
         return NO_STEPS
     loop = loop_of(eqn, options)
-    loop = in_strides(loop) if is_sampled(loop) else loop
+    length, loop = loop.length, in_strides(loop) if is_sampled(loop) else loop
     inexact = lambda aval: jnp.issubdtype(aval.dtype, jnp.inexact) or None
-    return plan_of(taped(loop, jax.tree.map(inexact, loop.types)).loop).in_steps(loop.stride)
+    return plan_of(taped(loop, jax.tree.map(inexact, loop.types)).loop).in_steps(
+        loop.stride, length
+    )
 
 
 def _scan(

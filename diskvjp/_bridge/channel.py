@@ -107,15 +107,16 @@ class Channel:
         (token, echo), record = self.record_type.fetch(get, [WORD, WORD], token, index, like=like)
         return token, self._shards.everywhere(echo == (index + 1).astype(np.uint32)), record
 
-    def close(self, token: Token, done: jax.Array, last: jax.Array, drift: jax.Array) -> Token:
+    def close(self, token: Token, done: jax.Array, last: jax.Array, findings: Tree) -> Token:
         """End an attempt of a backward sweep. The token must be used, or JAX drops the call.
 
         Args:
             done: Every segment is undone, so the sweep ends.
             last: The device will make no other attempt, so it is an error not to be `done`.
-            drift: How far a recomputed state was from the recorded one, if that is too far, or 0.
+            findings: What the sweep found when it compared recomputed states with recorded ones.
         """
-        return self._shards.ask(on_sweep(HostSweep.close), [WORD], token, done, last, drift)[0]
+        args = token, done, last, *jax.tree.leaves(findings)
+        return self._shards.ask(on_sweep(HostSweep.close), [WORD], *args)[0]
 
 
 def _enrol(sweep: HostSweep) -> Sequence[Any]:

@@ -36,7 +36,7 @@ class HostSweep:
     total_rows: int | None  # Those of all records, if that is known.
     local_shards: int  # How many devices of this process each write such a run.
     progress: bool
-    on_drift: Callable[[float], None]  # Told by how much the sweep left the recorded trajectory.
+    report: Callable[..., None]  # Is given what a backward sweep found when it checked itself.
     site: Site
     in_order: bool = False  # It reads first to last, and leaves the records for others.
 
@@ -138,11 +138,11 @@ class HostSweep:
             self._loss = found
         return echo if self._is_dead else np.uint32(0), *(np.zeros(*leaf) for leaf in leaves)
 
-    def close(self, done: np.ndarray, last: np.ndarray, drift: np.ndarray) -> None:
+    def close(self, done: np.ndarray, last: np.ndarray, *findings: np.ndarray) -> None:
         if done:
             self._end()
-            if drift:
-                self.on_drift(float(drift))
+            if findings:
+                self.report(*findings)
         elif last:
             raise self._final_error()
 

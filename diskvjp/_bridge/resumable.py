@@ -146,13 +146,13 @@ class ResumableSweep(HostSweep):
         self._left = int(index) + (not echo)
         return echo, *record
 
-    def close(self, done: np.ndarray, last: np.ndarray, drift: np.ndarray) -> None:
+    def close(self, done: np.ndarray, last: np.ndarray, *findings: np.ndarray) -> None:
         if done and not self.in_order:
             if self._own:
                 self._own.keep_only_result()
             for journal in filter(None, (self._own, self._replay, self._source)):
                 journal.drop_records()
-        super().close(done, last, drift)
+        super().close(done, last, *findings)
 
     def abandon(self) -> None:
         """A journal's records stay, for the next call or the next run."""

@@ -74,6 +74,7 @@ class Loop:
         repeatable: False if it was not so before it was muted, which hides its effects.
         stride: How many of the user's steps one step is.
         source: Its file and line, for messages.
+        leaf_names: The user's names for the first leaves of the carry, likewise.
         origin: The same object in all loops that transformations have made of one.
         gradient: For planning a taped loop: gives the largest `Adjoint` that may read its records,
             as it was before the last `gradient_lanes` lanes were added.
@@ -90,6 +91,7 @@ class Loop:
     repeatable: bool = True
     stride: int = 1
     source: str = ""
+    leaf_names: tuple[str, ...] = ()
     origin: object = dataclasses.field(default_factory=object)
     gradient: Callable[[], Any] = lambda: None
     gradient_lanes: int = 1
@@ -295,5 +297,7 @@ def independent_part(loop: Loop, unknown: Inputs) -> Lifted[Loop] | None:
         cond and stage(cond, inputs._replace(xs=())),
     )
     return Lifted(
-        dataclasses.replace(loop, step=step, cond=cond), mask_of(inputs), mask_of(outputs)
+        dataclasses.replace(loop, step=step, cond=cond, leaf_names=()),
+        mask_of(inputs),
+        mask_of(outputs),
     )

@@ -6,8 +6,10 @@ import dataclasses
 import logging
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from .._bridge.lossy import LOSSY
 from .._bridge.shards import Shards
@@ -22,13 +24,14 @@ from .._planner import (
     seconds_for,
 )
 from .._sizes import format_size
-from .._step.parts import runs_in_pairs, take_apart
+from .._step.decisions import script_of
+from .._step.parts import runs_in_pairs, take_apart, tuned_parts
 from .._store import Job, Profile
 from .._tracing.cost import count_work
 from .._tracing.op import target_platform
 from .._tracing.staged import memoized
 from .._tracing.traits import traits_of
-from .._tracing.trees import mask_from, size_bytes
+from .._tracing.trees import Tree, mask_from, size_bytes
 from .footprint import Footprint, footprint_of
 from .records import local_shards, stored_bytes
 from .stored_plan import plan_to_resume
@@ -111,6 +114,7 @@ def _plan(
             stacklevel=2,
         )
         budget = int(_LEEWAY * least)
+    problem = _within_max_bytes(problem, *fixed, budget)
     if job:
         return problem, plan_to_resume(loop, job, problem, fixed[0], budget)
     return problem, choose_plan(problem, *fixed, budget)
@@ -136,6 +140,7 @@ def _problem(loop: Loop, platform: str, profile: Profile, footprint: Footprint) 
         lossy=loop.options.compression in LOSSY,
         in_pairs=runs_in_pairs(loop, platform),
         frame_bytes=parts.windows.step_bytes,
+        decision_bytes=share(_decision_types(loop, platform)),
         on_cpu=platform == "cpu",
         bytes_per_second=profile.bytes_per_second,
         latency_seconds=profile.latency_seconds,
@@ -146,11 +151,42 @@ def _problem(loop: Loop, platform: str, profile: Profile, footprint: Footprint) 
     )
 
 
+def _decision_types(loop: Loop, platform: str) -> Tree:
+    if loop.options.strategy == "residuals":
+        return ()
+    script = script_of(tuned_parts(loop, platform))
+    return script.types if script else ()
+
+
+def _within_max_bytes(problem: Problem, *settings: Any) -> Problem:
+    """Return the problem without decisions, if its records fit the store only so.
+
+    Recomputed steps then decide for themselves, and each segment's end is still checked.
+    """
+    if not (problem.decision_bytes and problem.max_bytes):
+        return problem
+
+    def fits(problem: Problem) -> bool:
+        finite = dataclasses.replace(problem, length=problem.length or ASSUMED_STEPS)
+        plan, _ = seconds_for(finite, choose_plan(problem, *settings))
+        return (plan.bytes_written or 0) <= (problem.max_bytes or 0)
+
+    bare = dataclasses.replace(problem, decision_bytes=0)
+    return bare if not fits(problem) and fits(bare) else problem
+
+
 def _is_absurd(loop: Loop, problem: Problem, footprint: Footprint) -> bool:
     """Return whether the budget does not even hold the carries, which is an error."""
-    options, residual_bytes = loop.options, min(problem.residual_bytes, problem.scan_bytes or 0)
+    options, stored = loop.options, take_apart(loop).stored_types
+    # Decisions do not count, whether they are in a record of a carry or among the residuals.
+    floats = [aval for aval in stored if jnp.issubdtype(aval.dtype, jnp.inexact)]
+    float_bytes = size_bytes(jax.tree.map(Shards.of(loop.types).share, floats))
     bare = dataclasses.replace(
-        problem, working_bytes=footprint.carries, margin_bytes=0, residual_bytes=residual_bytes
+        problem,
+        working_bytes=footprint.carries,
+        margin_bytes=0,
+        residual_bytes=min(float_bytes, problem.scan_bytes or 0),
+        decision_bytes=0,
     )
     least = least_bytes(bare, options.strategy, options.segment_length)
     return options.is_strict and (options.memory_bytes or least) < least

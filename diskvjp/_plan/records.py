@@ -10,7 +10,10 @@ from .._tracing.trees import Tree, stacked_types
 
 def stored_bytes(loop: Loop, types: Tree) -> int:
     """Return the size of one device's record of these leaves, after any lossy compression."""
-    return record_type_of(loop, types, Shards.of(loop.types)).layout.size_bytes
+    record = RecordType(
+        types, _lane_ndims(types, loop), Shards.of(loop.types), loop.options.compression
+    )
+    return record.layout.size_bytes
 
 
 def local_shards(loop: Loop) -> int:
@@ -18,12 +21,23 @@ def local_shards(loop: Loop) -> int:
     return max(1, Shards.of(loop.types).mesh.size // jax.process_count())
 
 
-def record_type_of(loop: Loop, types: Tree, shards: Shards, steps: int | None = None) -> RecordType:
-    """Return the record type for leaves of `types`, or for stacks of them if `steps` is given."""
-    stacked = int(steps is not None)
-    outer_ndims = [stacked + _lane_axes(aval.shape, loop.lanes) for aval in jax.tree.leaves(types)]
-    types = types if steps is None else stacked_types(types, steps)
-    return RecordType(types, outer_ndims, shards, loop.options.compression, first_axis=stacked)
+def carry_record(
+    loop: Loop, carry_types: Tree, decision_types: Tree, shards: Shards, steps: int
+) -> RecordType:
+    """Return the type of a carry with so many steps' decisions, which no codec may round."""
+    decisions = stacked_types(decision_types, steps)
+    outer_ndims = _lane_ndims(carry_types, loop) + [aval.ndim for aval in decisions]
+    return RecordType((carry_types, decisions), outer_ndims, shards, loop.options.compression)
+
+
+def tape_record(loop: Loop, stored_types: Tree, shards: Shards, steps: int) -> RecordType:
+    outer_ndims = [1 + ndim for ndim in _lane_ndims(stored_types, loop)]
+    tape = stacked_types(stored_types, steps)
+    return RecordType(tape, outer_ndims, shards, loop.options.compression, first_axis=1)
+
+
+def _lane_ndims(types: Tree, loop: Loop) -> list[int]:
+    return [_lane_axes(aval.shape, loop.lanes) for aval in jax.tree.leaves(types)]
 
 
 def _lane_axes(shape: tuple[int, ...], lanes: tuple[int, ...]) -> int:

@@ -25,7 +25,7 @@ from .._tracing.trees import (
     size_bytes,
 )
 from .residuals import rebuilding, values_to_store
-from .rounding import rounding_alike
+from .rounding import NEGATIVE_ZERO, fenced
 from .tuning import tuned
 from .windows import Windows, windows_of
 
@@ -43,7 +43,7 @@ class Parts:
     Attributes:
         windows: What moves the frames of streams, which are among `step`'s `xs` and `ys`.
         fixed: The inputs that no step changes: the constants, and what the carry passes through.
-        hoist: From those to `step`'s constants.
+        hoist: From those to `step`'s constants. The last is `NEGATIVE_ZERO`, for `rounding`.
         step: The rest of the step. In the place of residuals it returns what must be stored.
         rebuild: From `step`'s constants, `xs` and the stored values to the residuals.
         needed: The leaves of the carry that stored values depend on, in this step or later.
@@ -66,9 +66,18 @@ class Parts:
     def stored_types(self) -> Tree:
         return self.step.out_types.residuals
 
-    def rerun(self, with_residuals: bool) -> Staged:
-        """Return as little of the step as running it again takes."""
-        return _rerun(self.step, self.needed, with_residuals)
+    def first_run(self, step: Staged, wanted_ys: Mask, again: bool) -> Staged:
+        """Return a form of the step without unwanted `ys`, and run `again` without effects."""
+        wanted = mask_of(step.out_types)
+        deliveries = nothing_of(wanted.ys.deliveries) if again else wanted.ys.deliveries
+        step = step.muted() if again else step
+        return step.only(
+            wanted._replace(ys=wanted.ys._replace(rows=wanted_ys, deliveries=deliveries))
+        )
+
+    def rerun(self, step: Staged, with_residuals: bool) -> Staged:
+        """Return as little of a form of the step as running it again takes."""
+        return _rerun(step, self.needed, with_residuals)
 
 
 @memoized
@@ -102,14 +111,13 @@ def take_apart(loop: Loop) -> Parts:
     needed = nothing_of(types.carry)
     while (more := fill(needed, mask_of(_rerun(step, needed, True).in_types[0].carry))) != needed:
         needed = more
-    spine = nothing_of(step.out_types)._replace(carry=needed)
     rebuild = Staged(
         rebuilding(jaxpr, [*free, *stored], residuals),
         whole.consts,
         (types.consts, types.xs, stored_types),
         whole.out_types.residuals,
     )
-    step = rounding_alike(step, [bool(flag) for flag in aligned(spine, step.out_types)])
+    step = fenced(step, carry_flags(step, needed))
     return Parts(windows, fixed, hoist, step, rebuild, needed, tuple(var.aval for var in uncut))
 
 
@@ -138,6 +146,12 @@ def runs_in_pairs(loop: Loop, platform: str) -> bool:
         and size_bytes(moved) >= _PAIRS_LEAST_MOVED_BYTES
         and count_work(step.jaxpr).equations <= _PAIRS_MOST_EQUATIONS
     )
+
+
+def carry_flags(step: Staged, carry: Mask) -> list[bool]:
+    """Return a flag for each of a step's results, which is set for these leaves of its carry."""
+    chosen = nothing_of(step.out_types)._replace(carry=carry)
+    return [flag is not None for flag in aligned(chosen, step.out_types)]
 
 
 def _fixed_inputs(step: Staged) -> Inputs:
@@ -175,8 +189,10 @@ def _hoist(step: Staged, fixed: Inputs) -> tuple[Staged, Staged, set[Var]]:
     shared = tuple(var for var in read if var in constant and var not in made)
 
     types = lambda tree: jax.tree.map(lambda var: var.aval, tree)
-    once = jaxprs.part_of(jaxpr, given, shared, early)
-    hoist = Staged(once, step.consts, (keep(in_types, fixed),), types(shared))
+    zero = Var(jax.typeof(NEGATIVE_ZERO))
+    shared = *shared, zero
+    once = jaxprs.part_of(jaxpr, given, shared, early, [*jaxpr.constvars, zero])
+    hoist = Staged(once, (*step.consts, NEGATIVE_ZERO), (keep(in_types, fixed),), types(shared))
     inputs = inputs._replace(consts=shared)
     rest = jaxprs.part_of(jaxpr, jax.tree.leaves(inputs), jax.tree.leaves(outputs), late[::-1], ())
     return hoist.without_dead_code(), Staged(rest, (), (types(inputs),), types(outputs)), constant

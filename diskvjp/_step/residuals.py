@@ -7,7 +7,8 @@ values to store. Its cost is their bytes, plus the work of all that lies behind 
 backward step does again. Constants and `xs` are at hand anyway, and cost nothing.
 
 An operation is cheap only if it is known to be. Products, convolutions, FFTs, solves, sorts,
-scatters, inner loops, callbacks and all that we do not know are never repeated.
+scatters, inner loops, callbacks and all that we do not know are never repeated. Nor is a
+decision, such as a comparison of floats, which might come out otherwise.
 """
 
 import math
@@ -15,7 +16,6 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from .._tracing.cost import operations_of
@@ -23,6 +23,7 @@ from .._tracing.cuts import cheapest_cut
 from .._tracing.jaxprs import part_of, variables
 from .._tracing.primitives import FUSIBLE, MOVES, REDUCTIONS
 from .._tracing.trees import size_bytes
+from .rounding import decides
 
 # What storing a byte and reading it back is worth, in elementwise operations.
 _OPERATIONS_PER_BYTE = 8
@@ -32,11 +33,8 @@ _OPERATIONS_PER_COPY = 12
 
 
 def is_cheap(eqn: JaxprEqn) -> bool:
-    name, operands = eqn.primitive.name, [var.aval for var in eqn.invars]
-    if name in ("eq", "ne") and any(jnp.issubdtype(t.dtype, jnp.inexact) for t in operands):  # type: ignore[attr-defined]
-        # The derivative of a maximum finds it by equality, which one bit of rounding would break.
-        return False
-    return (name in FUSIBLE or name in REDUCTIONS) and not eqn.effects
+    name = eqn.primitive.name
+    return (name in FUSIBLE or name in REDUCTIONS) and not eqn.effects and not decides(eqn)
 
 
 def values_to_store(jaxpr: Jaxpr, free: Iterable[Var], residuals: Sequence[Any]) -> list[Var]:

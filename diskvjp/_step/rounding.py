@@ -1,72 +1,225 @@
 """Makes a step round alike in every sweep, so that a recomputed segment follows the first run.
 
 Each sweep asks a step for different results: the first for `ys`, a later one for residuals. XLA
-fuses by who reads a value, and a product that is fused into a sum rounds once, not twice. So the
-same state could come out one bit apart, which a chaotic model soon makes a different trajectory.
+simplifies and fuses by who reads a value, so the same state could come out one bit apart, which a
+chaotic model soon makes a different trajectory. The *spine* of a step is what its next carry
+depends on, and two things keep it the same.
 
-The *spine* of a step is what its next carry depends on. Where anything else reads a value of the
-spine, a barrier makes that value an array of its own, in all sweeps, whether or not that reader
-is there. The spine then looks the same to XLA in each.
+- Where anything else reads a value of the spine, a barrier makes that value an array of its own, in
+  all sweeps, whether or not that reader is there. The spine then looks the same to XLA in each.
+- A product that the code generator *contracts* with a sum rounds once, not twice. No barrier
+  governs that: a small loop becomes one kernel, with other contractions, and a tape makes a loop
+  large. So in a step that will be recomputed, a -0.0 that XLA cannot see is added to each such
+  product. That changes no number, and contracted or not, the product is rounded before its sum.
 
 A value that is tested for equality gets a barrier too. The derivative of a maximum finds it so, and
 is NaN if XLA has computed the elements twice, with different rounding.
 """
 
-from collections.abc import Iterable, Sequence
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Jaxpr, JaxprEqn, Var
+import numpy as np
+from jax import lax
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
+from .._tracing import compat
 from .._tracing.barriers import with_barriers
-from .._tracing.jaxprs import variables
+from .._tracing.interpreter import flattened, interpret, staged_of
+from .._tracing.jaxprs import (
+    all_equations,
+    inner_jaxprs,
+    op_of,
+    stops_by_lane,
+    uses_refs,
+    variables,
+)
 from .._tracing.primitives import ELEMENTWISE, MOVES
-from .._tracing.staged import Staged
+from .._tracing.staged import Staged, stage
 from .._tracing.trees import Tree
 
+NEGATIVE_ZERO = np.float32(-0.0)
 
-def rounding_alike(step: Staged, spine_outputs: Sequence[bool]) -> Staged:
-    """Return the step, which has no calls left in it, with barriers at the edge of its spine."""
-    return with_barriers(step, _edge(step.jaxpr, spine_outputs))
+_STEP_FUNCTIONS = ("floor", "ceil", "round", "sign", "rem")
+_SUMS = ("add", "add_any", "sub", "reduce_sum", "scatter-add", "scatter-sub", "cumsum")
+# A contraction may reach through these, which round nothing themselves.
+_EXACT = MOVES | {"neg", "real", "imag", "complex", "conj", "select_n", "gather"}
+
+
+def decides(eqn: JaxprEqn) -> bool:
+    """Return whether one bit of a float that it reads can change its result altogether."""
+    if op_of(eqn) or any(inner_jaxprs(eqn)) or eqn.primitive.name == "optimization_barrier":
+        return False
+    jumps = eqn.primitive.name in _STEP_FUNCTIONS or not all(map(_is_float, eqn.outvars))
+    return jumps and any(map(_is_float, eqn.invars))
 
 
 def opaque_scalars(tree: Tree) -> Tree:
     """Hide scalars from constant folding, which could see them in one sweep and not the other."""
     is_scalar = lambda leaf: not leaf.shape and jnp.issubdtype(leaf.dtype, jnp.inexact)
-    return jax.tree.map(lambda x: jax.lax.optimization_barrier(x) if is_scalar(x) else x, tree)
+    return jax.tree.map(lambda x: lax.optimization_barrier(x) if is_scalar(x) else x, tree)
 
 
-def _edge(jaxpr: Jaxpr, spine_outputs: Sequence[bool]) -> set[Var]:
-    outputs = list(zip(jaxpr.outvars, spine_outputs, strict=True))
-    spine = set(variables(var for var, is_spine in outputs if is_spine))
-    read_aside: list[Any] = [var for var, is_spine in outputs if not is_spine]
-    makers: dict[Var, JaxprEqn] = {}
+def fenced(step: Staged, spine_outputs: Sequence[bool]) -> Staged:
+    """Return the step, which has no calls left in it, with barriers at the edge of its spine."""
+    spine = _spine(step.jaxpr, spine_outputs)
+    return with_barriers(step, _edge(step.jaxpr, spine, spine_outputs))
+
+
+@dataclasses.dataclass(frozen=True)
+class Reproducible:
+    """Runs a function so that it gives the same bits in any sweep, in its loops and branches too.
+
+    Attributes:
+        zero: `NEGATIVE_ZERO`, from outside the sweep.
+        is_recorded: Says which equations are not recomputed. What only they read is left alone.
+    """
+
+    zero: jax.Array
+    is_recorded: Callable[[JaxprEqn], bool]
+
+    def run(self, function: Staged, args: Tree, spine_outputs: Sequence[bool]) -> Tree:
+        jaxpr = function.jaxpr
+        spine = _spine(jaxpr, spine_outputs, self.is_recorded)
+        edge = _edge(jaxpr, spine, spine_outputs)
+        sums = [eqn for eqn in _makers(jaxpr, spine).values() if eqn.primitive.name in _SUMS]
+        terms = _rounded((var for eqn in sums for var in eqn.invars), _makers(jaxpr), _EXACT)
+        products = {var for var, eqn in terms.items() if _may_end_in_a_product(eqn)}
+
+        def rule(eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
+            on_spine = [var in spine for var in eqn.outvars]
+            if any(on_spine) and _is_a_plain_loop(eqn):
+                opened = flattened(stage(lambda *x: _run_op(eqn, x), *map(jax.typeof, args)))
+                return self.run(opened, tuple(args), on_spine)
+            if any(on_spine) and _holds_code(eqn):
+                return compat.rebuild(eqn, args, self._inside(eqn, on_spine))
+            results = []
+            for var, value in zip(eqn.outvars, compat.bind(eqn, args), strict=True):
+                value = self._plus_zero(value) if var in products else value
+                results.append(lax.optimization_barrier(value) if var in edge else value)
+            return results
+
+        return interpret(function, args, rule)
+
+    def _inside(self, eqn: JaxprEqn, on_spine: list[bool]) -> Callable[..., Tree]:
+        loop = compat.as_loop(eqn)
+        # A long while loop decides for itself.
+        inner = dataclasses.replace(self, is_recorded=never) if loop and loop.cond else self
+
+        def run(body: ClosedJaxpr, *args: Any) -> Tree:
+            if loop is None:
+                flags = on_spine
+            elif body.jaxpr is loop.body.jaxpr:
+                flags = _through_trips(loop, on_spine)
+            else:
+                flags = [True]
+            return inner.run(flattened(staged_of(body)), args, flags)
+
+        return run
+
+    def _plus_zero(self, value: jax.Array) -> jax.Array:
+        zero = self.zero.astype(jnp.finfo(value.dtype).dtype)
+        zero = lax.complex(zero, zero) if jnp.iscomplexobj(value) else zero
+        return compat.with_weak_type(value + zero, jax.typeof(value).weak_type)
+
+
+def never(_: JaxprEqn) -> bool:
+    return False
+
+
+def _is_a_plain_loop(eqn: JaxprEqn) -> bool:
+    """Return whether it is a disk loop that runs as the `lax` loop."""
+    op = op_of(eqn) and op_of(eqn).innermost
+    if not hasattr(op, "loop") or op.is_sweep:
+        return False
+    return not any(map(op_of, all_equations(op.loop.step.jaxpr)))
+
+
+def _run_op(eqn: JaxprEqn, args: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(jax.tree.leaves(op_of(eqn).run(*eqn.params["structure"].unflatten(args))))
+
+
+def _holds_code(eqn: JaxprEqn) -> bool:
+    is_holder = compat.as_loop(eqn) is not None or compat.kind_of(eqn) is compat.Kind.COND
+    return is_holder and not stops_by_lane(eqn) and not uses_refs(eqn)
+
+
+def _spine(
+    jaxpr: Jaxpr, outputs: Sequence[bool], ends_at: Callable[[JaxprEqn], bool] = never
+) -> set[Var]:
+    spine = set(variables(itertools.compress(jaxpr.outvars, outputs)))
     for eqn in reversed(jaxpr.eqns):
-        if spine.intersection(eqn.outvars):
+        if ends_at(eqn):
+            spine.difference_update(eqn.outvars)
+        elif spine.intersection(eqn.outvars):
             spine.update(variables(eqn.invars))
-            makers |= dict.fromkeys(eqn.outvars, eqn)
-        else:
-            read_aside += eqn.invars
-    all_makers = {var: eqn for eqn in jaxpr.eqns for var in eqn.outvars}
+    return spine
+
+
+def _through_trips(loop: compat.LoopEquation, outputs: list[bool]) -> list[bool]:
+    """Return the results of a loop's body on which some of the loop's own depend."""
+    body, first = loop.body.jaxpr, loop.consts - loop.cond_consts
+    if loop.cond is not None:
+        tested = _spine(loop.cond.jaxpr, [True])
+        carry = loop.cond.jaxpr.invars[loop.cond_consts :]
+        outputs = [flag or var in tested for flag, var in zip(outputs, carry, strict=True)]
+    while True:
+        spine, carry = _spine(body, outputs), body.invars[first : first + loop.carry]
+        more = [flag or var in spine for flag, var in zip(outputs, carry)] + outputs[loop.carry :]
+        if more == outputs:
+            return outputs
+        outputs = more
+
+
+def _makers(jaxpr: Jaxpr, among: Container[Var] | None = None) -> dict[Var, JaxprEqn]:
+    made = ((var, eqn) for eqn in jaxpr.eqns for var in eqn.outvars)
+    return {var: eqn for var, eqn in made if among is None or var in among}
+
+
+def _edge(jaxpr: Jaxpr, spine: set[Var], spine_outputs: Sequence[bool]) -> set[Var]:
+    aside = [var for var, flag in zip(jaxpr.outvars, spine_outputs, strict=True) if not flag]
+    aside += [var for eqn in jaxpr.eqns if spine.isdisjoint(eqn.outvars) for var in eqn.invars]
     compared = (var for eqn in jaxpr.eqns if eqn.primitive.name == "eq" for var in eqn.invars)
-    return _rounded(read_aside, makers) | _rounded(compared, all_makers)
+    return {*_rounded(aside, _makers(jaxpr, spine)), *_rounded(compared, _makers(jaxpr))}
 
 
-def _rounded(read: Iterable[Any], makers: dict[Var, JaxprEqn]) -> set[Var]:
-    """Return the results of arithmetic among these values, or behind moves that made them."""
-    edge, seen, waiting = set(), set(), variables(read)
+def _rounded(
+    read: Iterable[Any], makers: dict[Var, JaxprEqn], exact: Container[str] = MOVES
+) -> dict[Var, JaxprEqn]:
+    """Return the results of arithmetic among these values, or behind `exact` operations."""
+    found, seen, waiting = {}, set(), variables(read)
     while waiting:
         if (var := waiting.pop()) in seen or var not in makers:
             continue
         seen.add(var)
-        if makers[var].primitive.name in MOVES:  # A move does not round, but what it moves may.
-            waiting += variables(makers[var].invars)
-        elif makers[var].primitive.name in ELEMENTWISE and _rounds(makers[var]):
-            edge.add(var)
-    return edge
+        eqn = makers[var]
+        if eqn.primitive.name in exact:
+            waiting += variables(eqn.invars)
+        elif eqn.primitive.name in ELEMENTWISE and any(map(_is_float, (*eqn.invars, var))):
+            found[var] = eqn
+    return found
 
 
-def _rounds(eqn: JaxprEqn) -> bool:
-    avals: list[Any] = [var.aval for var in (*eqn.invars, *eqn.outvars)]
-    return any(jnp.issubdtype(aval.dtype, jnp.inexact) for aval in avals)
+def _may_end_in_a_product(eqn: JaxprEqn) -> bool:
+    """XLA divides by multiplying with a reciprocal, and writes out functions such as `exp`."""
+    name, aval = eqn.primitive.name, eqn.outvars[0].aval
+    if not _is_float(eqn.outvars[0]) or aval.sharding.spec.unreduced:  # type: ignore[attr-defined]
+        return False
+    if name == "mul":
+        return not any(map(_is_power_of_two, eqn.invars))
+    return name not in (*_SUMS, "convert_element_type", "max", "min", "abs")
+
+
+def _is_power_of_two(atom: Any) -> bool:
+    if not isinstance(atom, Literal) or np.shape(atom.val) or np.iscomplexobj(atom.val):
+        return False
+    return abs(math.frexp(float(atom.val))[0]) == 0.5
+
+
+def _is_float(var: Any) -> bool:
+    return hasattr(var.aval, "dtype") and jnp.issubdtype(var.aval.dtype, jnp.inexact)

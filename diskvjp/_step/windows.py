@@ -6,7 +6,7 @@ from constants, `xs` and counters alone. Any other read stays in the step, and c
 """
 
 import dataclasses
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -16,17 +16,38 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from .._loop.loop import Inputs, Loop
 from .._streams.cursors import Limits
-from .._streams.ops import Delivery, Put, PutWindow, Rows, is_op
-from .._tracing import jaxprs
+from .._streams.ops import Delivery, Put, PutWindow, Rows, is_op, moves_frames
+from .._tracing import compat, jaxprs
 from .._tracing.interpreter import flattened
-from .._tracing.jaxprs import op_of, variables
+from .._tracing.jaxprs import all_equations, op_of, variables
+from .._tracing.primitives import FUSIBLE, REDUCTIONS
 from .._tracing.staged import Staged, memoized
-from .._tracing.trees import Mask, Tree, get_row, size_bytes, stacked_types, zeros
+from .._tracing.trees import Mask, Tree, get_row, mask_of, size_bytes
+from .rounding import decides
 
 Index = jax.Array
 
 _PASS_ON = ("convert_element_type", "copy", "optimization_barrier")
 _MOST_INDEX_ELEMENTS = 4096
+_VECTORIZABLE = FUSIBLE | REDUCTIONS
+
+
+class StepXs(NamedTuple):
+    """What one step reads: its slices of the loop's `xs`, and its row of each window."""
+
+    rows: Tree
+    frames: tuple[Any, ...]
+
+
+class StepYs(NamedTuple):
+    """What one step writes: its slices of the loop's `ys`, and a `Delivery` for each `Put`.
+
+    In a loop within a recomputed step, it also writes its `decisions` to that step's record.
+    """
+
+    rows: Tree
+    deliveries: tuple[Delivery, ...]
+    decisions: Tree = ()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -34,8 +55,10 @@ class Windows:
     """A loop's step without its reads and writes.
 
     Attributes:
-        step: Its `xs` are `(xs, frames)`, and its `ys` are `(ys, deliveries)`.
-        schedule: From the loop's `Inputs` at some step to each read's key and rows.
+        step: Its `xs` are `StepXs`, and its `ys` are `StepYs`.
+        keys: From the loop's `Inputs` to the key of each read's stream.
+        schedule: From those at some step to each read's rows, and then to each decision that led to
+            them. These have windows too, so that the step cannot come to another.
         increments: What a step adds to each leaf of the carry that is a counter.
     """
 
@@ -43,12 +66,13 @@ class Windows:
     step: Staged
     reads: tuple[Rows, ...]
     puts: tuple[Put, ...]
+    keys: Staged
     schedule: Staged
     increments: Tree
 
     @property
     def step_bytes(self) -> int:
-        return size_bytes((self.step.in_types[0].xs[1], self.step.out_types.ys[1]))
+        return size_bytes((self.step.in_types[0].xs.frames, self.step.out_types.ys.deliveries))
 
     def read(
         self, args: Inputs, wanted: Mask, start: Index, count: Index, length: int, is_last: Index
@@ -56,26 +80,27 @@ class Windows:
         """Return the `wanted` windows of `length` steps from `start`, of which `count` will run."""
         loop = self.loop
 
-        def rows_at(at: Index) -> Tree:
+        def inputs_at(at: Index) -> Inputs:
             count = lambda leaf, by: leaf if by is None else leaf + (by * at).astype(leaf.dtype)
             carry = jax.tree.map(count, args.carry, self.increments)
             xs = get_row(args.xs, (loop.length or 0) - 1 - at if loop.reverse else at)
-            return self.schedule(Inputs(args.consts, carry, (None, xs) if loop.masked else xs))
+            return Inputs(args.consts, carry, (None, xs) if loop.masked else xs)
 
         if not any(wanted):
-            return tuple(None for _ in self.reads)
-        keys, rows = jax.vmap(rows_at, out_axes=(None, 0))(start + lax.iota(np.int32, length))
-        return tuple(
-            op.window(key, some, count, is_last, self._limits) if is_wanted else None
-            for op, key, some, is_wanted in zip(self.reads, keys, rows, wanted, strict=True)
-        )
-
-    def empty_deliveries(self, step: Staged, length: int) -> Tree:
-        return zeros(stacked_types(step.out_types.ys[1], length))
+            return tuple(None for _ in wanted)
+        steps, rows_at = start + lax.iota(np.int32, length), lambda at: self.schedule(inputs_at(at))
+        # Not everything gives under `vmap` what it gives one by one: an rbg key draws other bits.
+        is_plain = all(eqn.primitive.name in _VECTORIZABLE for eqn in self.schedule.jaxpr.eqns)
+        planned = jax.vmap(rows_at)(steps) if is_plain else lax.map(rows_at, steps)
+        windows = list(planned)
+        for at, (op, key) in enumerate(zip(self.reads, self.keys(inputs_at(start)), strict=True)):
+            if wanted[at]:
+                windows[at] = op.window(key, planned[at], count, is_last, self._limits)
+        return tuple(each if flag else None for each, flag in zip(windows, wanted, strict=True))
 
     def write(self, deliveries: Tree, is_last: Index) -> None:
         """The steps of a stride each have the same `Put`, whose frames go together."""
-        shapes = (each.frames.shape for each in self.step.out_types.ys[1])
+        shapes = (each.frames.shape for each in self.step.out_types.ys.deliveries)
         kinds = list(zip(self.puts, shapes, strict=True))
         for op, shape in dict.fromkeys(kinds):
             own = [
@@ -109,22 +134,60 @@ def windows_of(loop: Loop) -> Windows:
         part = jaxprs.part_of(jaxpr, jax.tree.leaves(inputs), jax.tree.leaves(outputs), eqns)
         return Staged(part, step.consts, (types(inputs),), types(outputs))
 
-    asked = tuple(tuple(eqn.invars[at] for eqn in reads) for at in (0, 1))
-    schedule = staged(inputs, asked, jaxpr.eqns if reads else []).muted()
-    moved = set(map(id, (*reads, *puts)))
+    decided = _decisions_behind(jaxpr, reads, inputs)
+    moved = set(map(id, (*reads, *puts, *decided)))
+    frames = tuple(eqn.outvars[0] for eqn in (*reads, *decided))
     rest = staged(
-        inputs._replace(xs=(inputs.xs, tuple(eqn.outvars[0] for eqn in reads))),
-        outputs._replace(ys=(outputs.ys, tuple(Delivery(*eqn.invars) for eqn in puts))),
+        inputs._replace(xs=StepXs(inputs.xs, frames)),
+        outputs._replace(ys=StepYs(outputs.ys, tuple(Delivery(*eqn.invars) for eqn in puts))),
         [eqn for eqn in jaxpr.eqns if id(eqn) not in moved],
     )
+
+    def computing(results: tuple[Any, ...]) -> Staged:
+        whole = staged(inputs, results, jaxpr.eqns if reads else []).muted()
+        return whole.only(mask_of(whole.out_types))
+
     return Windows(
         loop,
-        rest.without_dead_code() if moved else rest,
+        with_store_limits(rest.without_dead_code() if moved else rest, loop),
         tuple(map(op_of, reads)),
         tuple(map(op_of, puts)),
-        schedule.only(tuple((True,) * len(reads) for _ in asked)),
+        computing(tuple(eqn.invars[0] for eqn in reads)),
+        computing((*(eqn.invars[1] for eqn in reads), *frames[len(reads) :])),
         increments,
     )
+
+
+def with_store_limits(step: Staged, loop: Loop) -> Staged:
+    """Let the reads that stay in a step, at any depth, wait as long as the loop's store does."""
+    patience_seconds = loop.options.store.assumed_profile().patience_seconds
+
+    def limited(eqn: JaxprEqn) -> JaxprEqn:
+        if not is_op(Rows, eqn):
+            return eqn if op_of(eqn) else compat.map_inner_jaxprs(eqn, within)
+        limits = op_of(eqn).limits._replace(patience_seconds=patience_seconds)
+        op = dataclasses.replace(op_of(eqn), limits=limits)
+        return eqn.replace(params={**eqn.params, "op": op})
+
+    within = lambda jaxpr: jaxprs.map_equations(jaxpr, limited)
+    if not moves_frames(all_equations(step.jaxpr)):
+        return step
+    return dataclasses.replace(step, jaxpr=within(step.jaxpr))
+
+
+def _decisions_behind(jaxpr: Jaxpr, reads: list[JaxprEqn], inputs: Inputs) -> list[JaxprEqn]:
+    """Return the equations by which a step makes the rows of these reads from floats."""
+    varying = set(jax.tree.leaves((inputs.carry, inputs.xs)))
+    for eqn in jaxpr.eqns:
+        if varying.intersection(variables(eqn.invars)):
+            varying.update(eqn.outvars)
+    behind, found = set(variables(eqn.invars[1] for eqn in reads)), []
+    for eqn in reversed(jaxpr.eqns):
+        if behind.intersection(eqn.outvars):
+            behind.update(variables(eqn.invars))
+            if decides(eqn) and len(eqn.outvars) == 1 and eqn.outvars[0] in varying:
+                found.append(eqn)
+    return found
 
 
 def _increment(jaxpr: Jaxpr, before: Var, after: Any) -> int | None:

@@ -11,8 +11,8 @@ loop takes single steps if one size will not do.
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable
-from typing import TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,7 @@ from jax.lax import fori_loop, optimization_barrier
 
 T = TypeVar("T")
 Index = jax.Array
+Counts = set[int] | None
 
 _SHORTEST_BLOCK = 8
 
@@ -38,9 +39,7 @@ class Pace:
     unroll: int = 1
     fenced: bool = False
 
-    def repeat(
-        self, count: Index, counts: Iterable[int] | None, body: Callable[[Index, T], T], state: T
-    ) -> T:
+    def repeat(self, count: Index, counts: Counts, body: Callable[[Index, T], T], state: T) -> T:
         """Run `body(index, state)` `count` times, which is 0 or, if they are known, in `counts`."""
         done = jnp.int32(0)
         for size in self._sizes(counts):
@@ -51,7 +50,7 @@ class Pace:
             state, done = fori_loop(jnp.int32(0), trips, block, state), done + trips * size
         return state
 
-    def _sizes(self, counts: Iterable[int] | None) -> list[int]:
+    def _sizes(self, counts: Counts) -> list[int]:
         possible = sorted(set(counts or ()) - {0}, reverse=True)
         common = math.gcd(*possible)
         if possible and (common >= _SHORTEST_BLOCK or len(possible) == 1):
@@ -86,3 +85,13 @@ def pace_for(platform: str, unroll: int, most: int, in_pairs: bool = False) -> P
     if platform == "cpu":
         return Pace(True, min(2 if in_pairs else 1, most), fenced=in_pairs)
     return Pace(False, min(unroll or most, most))
+
+
+def part_counts(totals: Any, part: int) -> Counts:
+    """Return the lengths that parts of these totals can have, if the totals are known."""
+    return totals and {count for total in totals for count in (min(part, total), total % part)}
+
+
+def parts_of(total: Any, part: int) -> Any:
+    """Return how many parts a total has. Unlike adding `part - 1`, this cannot overflow."""
+    return (total - 1) // part + 1

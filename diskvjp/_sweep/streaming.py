@@ -1,50 +1,41 @@
-"""Runs a loop that records nothing, but reads streams or writes targets."""
+"""Runs a loop that records nothing, in segments if it reads streams or writes targets."""
 
-import jax
+import dataclasses
+
 import jax.numpy as jnp
-import numpy as np
-from jax import lax
 
+from .._loop.adjoint import Taped
 from .._loop.loop import Inputs, Loop, Outputs
 from .._planner import most_window_bytes
-from .._step.windows import windows_of
+from .._step.windows import windows_of, with_store_limits
 from .._streams.ops import moves_frames
 from .._tracing.jaxprs import all_equations
 from .._tracing.op import target_platform
-from .._tracing.trees import Tree, get_row, set_row, zeros
-from .repeat import pace_for
-
-Index = jax.Array
+from .courses import Forward
+from .driver import sweep_without_store
+from .ports.reads import StreamReads
+from .ports.writes import StreamWrites
+from .stepper import Stepper
 
 
 def run_in_windows(loop: Loop, args: Inputs) -> Outputs:
-    """Run a loop that records nothing."""
-    has_frames = loop.length and moves_frames(all_equations(loop.step.jaxpr))
-    if not has_frames or not (windows := windows_of(loop)).step_bytes:
+    if not moves_frames(all_equations(loop.step.jaxpr)):
         return loop.run(args)
-    options, steps, step = loop.options, loop.length or 0, windows.step
-    most_bytes = most_window_bytes(windows.step_bytes, options.store.assumed_profile().buffer_bytes)
-    most_bytes = min(most_bytes, (options.memory_bytes or most_bytes * 4) // 4)
-    length = min(steps, options.segment_length or max(1, most_bytes // windows.step_bytes))
-    pace = pace_for(target_platform(), loop.unroll, length)
+    if loop.length is None or not (windows := windows_of(loop)).step_bytes:
+        return dataclasses.replace(loop, step=with_store_limits(loop.step, loop)).run(args)
+    length = min(loop.length, _segment_length(loop, windows.step_bytes))
+    carry, ys = windows.step.out_types
+    step = dataclasses.replace(windows.step, out_types=Taped(carry, ys, residuals=()))
+    stepper = Stepper(loop, args, args.consts, target_platform(), most_in_a_trip=length)
+    course = Forward(stepper, step, length, jnp.int32(loop.length))
+    ports = StreamReads(windows, args, length, [step.in_types[0].xs]), StreamWrites(windows)
+    state = sweep_without_store(course, ports, stepper.start(step, args.carry))
+    return Outputs(state.carry, state.ys)
 
-    def segment(index: Index, outputs: Outputs) -> Outputs:
-        start = index * length
-        count = jnp.minimum(length, steps - start)
-        wanted = (True,) * len(windows.reads)
-        frames = windows.read(args, wanted, start, count, length, start + count == steps)
 
-        def one(offset: Index, state: Tree) -> Tree:
-            (carry, ys), deliveries = state
-            row = steps - 1 - (start + offset) if loop.reverse else start + offset
-            xs = get_row(args.xs, row), get_row(frames, offset)
-            carry, (y, delivery) = step(Inputs(args.consts, carry, xs))
-            return Outputs(carry, set_row(ys, row, y)), set_row(deliveries, offset, delivery)
-
-        state = outputs, windows.empty_deliveries(step, length)
-        outputs, deliveries = pace.repeat(count, {length, steps % length}, one, state)
-        windows.write(deliveries, start + count == steps)
-        return outputs
-
-    start = Outputs(args.carry, zeros(loop.stack(step.out_types.ys[0])))
-    return lax.fori_loop(np.int32(0), np.int32(-(-steps // length)), segment, start)
+def _segment_length(loop: Loop, step_bytes: int) -> int:
+    options = loop.options
+    most_bytes = most_window_bytes(step_bytes, options.store.assumed_profile().buffer_bytes)
+    if options.memory_bytes:
+        most_bytes = min(most_bytes, options.memory_bytes // 4)
+    return options.segment_length or max(1, most_bytes // step_bytes)

@@ -9,21 +9,21 @@ import dataclasses
 import functools
 from typing import Any
 
-from .._bridge.channel import Channel
-from .._bridge.lossy import LOSSY
-from .._bridge.points import Points, SavedPoints
-from .._bridge.resumable import Task
-from .._loop.adjoint import Adjoint
-from .._loop.loop import Inputs, Loop
-from .._plan.identity import name_of, software
-from .._plan.planning import is_rehearsing, plan_of
-from .._plan.stored_plan import entry_for
-from .._store import Outline
-from .._tracing.fingerprint import NoFingerprintError, fingerprint
-from .._tracing.op import is_sweep_nested
-from .._tracing.staged import memoized
-from .._tracing.trees import Mask, Tree
-from .resumed_streams import Written, targets_of, with_data_for_keys
+from ..._bridge.channel import Channel
+from ..._bridge.lossy import LOSSY
+from ..._bridge.points import Points, SavedPoints
+from ..._bridge.resumable import Task
+from ..._loop.adjoint import Adjoint
+from ..._loop.loop import Inputs, Loop
+from ..._plan.identity import name_of, software
+from ..._plan.planning import is_rehearsing, plan_of
+from ..._plan.stored_plan import entry_for
+from ..._store import Outline
+from ..._tracing.fingerprint import NoFingerprintError, fingerprint
+from ..._tracing.op import is_sweep_nested
+from ..._tracing.staged import memoized
+from ..._tracing.trees import Mask, Tree
+from ..resumed_streams import Written, targets_of, with_data_for_keys
 
 
 def is_resumable(loop: Loop) -> bool:
@@ -65,6 +65,8 @@ class Resuming:
         loop, plan, records = self.loop, plan_of(self.loop), self.channel.record_type
         compression = loop.options.compression
         cut = f"{plan.strategy} {plan.segment_length} {compression or 'uncompressed'}"
+        if plan.decision_bytes:
+            cut += f" {plan.decision_bytes}"
         try:  # A plan changes a result by more than rounding only if records are lossy.
             name = fingerprint(name_of(loop), program, cut if compression in LOSSY else None)
         except NoFingerprintError as cause:
