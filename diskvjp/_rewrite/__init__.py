@@ -7,7 +7,7 @@ and leaves the rest exactly as JAX would run them.
 |---|---|
 | `marking` | marks the terms that `sample_every` samples |
 | `equinox` | opens Equinox's checkpointed loop, so that its `while` can be taken |
-| `lanes` | gives a vmapped while loop one condition for all lanes |
+| `lanes` | gives a vmapped while loop one condition for all lanes, which `lane_axes` finds |
 | `fusing` | joins two scans whose trajectories meet |
 | `producers` | makes a scan's `xs` inside it |
 | `consumers` | moves what follows a scan into it, and reduces over time as it goes |

@@ -136,6 +136,11 @@ def _matrices(_: JaxprEqn, shapes: Any, out: Any, **params: Any) -> Iterable[Lin
     return (Link((axis,) * len(shapes), axis) for axis in range(len(shapes[0]) - 2))
 
 
+@_rule("lu_pivots_to_permutation")
+def _pivots(_: JaxprEqn, shapes: Any, out: Any, **params: Any) -> Iterable[Link]:
+    return (Link((axis,), axis) for axis in range(len(out) - 1))
+
+
 @_rule(*REDUCTIONS, "argmax", "argmin", "squeeze", "unstack")
 def _dropping(_: JaxprEqn, shapes: Any, out: Any, **params: Any) -> Iterable[Link]:
     dropped = params.get("axes", params.get("dimensions", [params.get("axis")]))

@@ -378,6 +378,13 @@ def takes_whole_batches(eqn: JaxprEqn) -> bool:
     return is_foreign and eqn.params.get("vmap_method") in ("expand_dims", "broadcast_all")
 
 
+def parts_of_solve(eqn: JaxprEqn) -> list[Jaxpr]:
+    """Return a `custom_linear_solve`'s functions, in the order of their constants, or nothing."""
+    if eqn.primitive.name != "custom_linear_solve":
+        return []
+    return [_closed(part).jaxpr for part in eqn.params["jaxprs"] if part is not None]
+
+
 def random_bits_setting(eqn: JaxprEqn) -> list[str]:
     """Return the flag by which equal keys give other bits, if the equation has to do with keys."""
     if not eqn.primitive.name.startswith(("random", "threefry")):
