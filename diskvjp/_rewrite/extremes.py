@@ -5,6 +5,7 @@ XLA may compute the elements twice and round them differently. Then there is no 
 derivative is 0 / 0. Here the first extreme is found by its position, and always counts.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -13,11 +14,23 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from .._tracing import compat
+
 
 def is_extreme(eqn: JaxprEqn) -> bool:
     aval: Any = eqn.outvars[0].aval
     is_float = lambda: jnp.issubdtype(aval.dtype, jnp.floating)
     return eqn.primitive.name in ("reduce_max", "reduce_min") and is_float()
+
+
+def guarded(eqn: JaxprEqn, args: Sequence[Any]) -> Sequence[Any]:
+    """Apply an equation that `is_extreme`. A sharded array cannot be collapsed, and is left."""
+    (x,) = args
+    if not jnp.size(x) or any(jax.typeof(x).sharding.spec):
+        return compat.bind(eqn, args)
+    with compat.at_line_of(eqn):
+        weak_type = eqn.outvars[0].aval.weak_type  # type: ignore[attr-defined]
+        return [compat.with_weak_type(extreme_and_ties(eqn, jnp.asarray(x))[0], weak_type)]
 
 
 def extreme_and_ties(eqn: JaxprEqn, x: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -19,6 +19,7 @@ from .._tracing.trees import size_bytes
 from .axes import shape_of
 from .consumers import sink_consumers
 from .equinox import holds_equinox_while, is_equinox_while, opened
+from .extremes import guarded, is_extreme
 from .frames import is_large
 from .fusing import fuse
 from .lanes import with_one_condition
@@ -62,11 +63,14 @@ class Restructuring:
         function = _replacing(function, opens, opened)
         function = _replacing(function, _is_by_lane, with_one_condition)
         function = localized(function, self.in_loop) if self.with_streams else function
+        unsunk = function
         try:
             function = self._without_trajectories(function)
         except Exception as error:  # The program is right as it is; `growth` says what it keeps.
             _report_failure(error)
         function = self._without_whole_streams(function) if self.with_streams else function
+        if function is not unsunk:  # XLA will fuse what is left outside the loops in a new way.
+            function = _replacing(function, is_extreme, guarded)
         return _replacing(function, self._changes_inside, self._rebuilt)
 
     def _has_work(self, jaxpr: Jaxpr) -> bool:

@@ -324,3 +324,10 @@ def test_a_step_touches_only_its_own_rows_of_long_weights(name, store):
     code = jax.jit(jax.grad(ours)).lower(weights).as_text()
     # One select, after the loop, makes the gradient NaN if the store has failed.
     assert len(re.findall(r"stablehlo.select .*77\dx16xf32", code)) <= 1
+
+
+def test_an_extreme_that_stays_outside_the_loop_is_found_by_its_position(store):
+    """JAX finds it by equality, which gives 0 / 0 if XLA rounds the operand in two ways."""
+    loss = lambda p: (jnp.cumsum(rollout(p)[:, SENSORS], 0) * OBSERVED[0, :3] + p[0]).max()
+    ours = assert_same_gradient(loss, store)
+    assert "argmax" in str(jax.make_jaxpr(ours)(RATE))
