@@ -36,3 +36,15 @@ DRAW, PASS, SETTLE = "diskvjp_draw", "diskvjp_pass", "diskvjp_settle"
 
 FORWARDED = {DRAW: 1, PASS: 2}
 """How many of a primitive's first results are just its first operands."""
+
+EXACT = MOVES | {"gather", "abs", "neg"}
+"""They never round, so any two copies of one give the same bits."""
+
+SMOOTH = MOVES | frozenset(
+    """
+    add add_any atan complex conj conv_general_dilated cos cosh cumsum dot_general erf exp exp2
+    expm1 fft gather imag logistic mul neg real reduce_sum reduce_window_sum scatter-add select_n
+    sin sinh square sub tanh
+    """.split()  # noqa: SIM905
+)
+"""One bit more in a float operand changes their value and their derivative only slightly."""

@@ -113,15 +113,30 @@ def test_only_the_sensors_are_stacked_for_what_mixes_frames(mix, store):
     assert largest_temporary(ours, RATE) == STEPS * len(SENSORS)
 
 
-def test_frames_that_are_compared_with_their_maximum_come_from_one_run(store):
-    def loss(p):
-        ys = rollout(p)
-        return jnp.where(ys == ys.max(0), ys * OBSERVED, 0).sum()
+TELLS_ROUNDING = {
+    "compared": lambda ys: jnp.where(ys == ys.max(0), ys * OBSERVED, 0).sum(),
+    "by its distance": lambda ys: jnp.where(ys - ys.max(0) == 0, ys, 0).sum(),
+    "sign": lambda ys: (jnp.sign(ys - ys.max(0)) * ys).sum(),
+    "truncated": lambda ys: ((ys / ys.max(0)).astype(int) * ys).sum(),
+    "relu": lambda ys: jax.nn.relu(ys - ys[-1]).sum(),
+    "abs": lambda ys: abs(ys - ys.min(0)).sum(),
+    "root": lambda ys: jnp.sqrt(((ys - ys[3]) ** 2).sum(1))[4:].sum(),
+    "after a sum": lambda ys: (ys.sum(0) * (((ys - ys[0]) ** 2).sum(0) > 0)).sum(),
+}
+HIDES_ROUNDING = {
+    "std": lambda ys: jnp.maximum(ys.std(0), 1e-3).sum(),
+    "normalised misfit": lambda ys: jnp.linalg.norm(ys / abs(ys).max() - OBSERVED),
+    "softmax": lambda ys: (lambda e: (e * OBSERVED).sum() / e.sum())(jnp.exp(ys - ys.max())),
+}
 
+
+@pytest.mark.parametrize("name", [*TELLS_ROUNDING, *HIDES_ROUNDING])
+def test_a_scan_runs_twice_only_if_nothing_can_tell_the_runs_apart(name, store):
+    loss = lambda p: (TELLS_ROUNDING | HIDES_ROUNDING)[name](rollout(p))
     ours = diskvjp.offload(loss, store=store, memory=16_000)
-    with uses(store):
-        assert_close(jax.grad(ours)(RATE), jax.grad(loss)(RATE))
-    assert largest_temporary(ours, RATE) == STEPS * SIZE
+    assert (largest_temporary(ours, RATE) == STEPS * SIZE) == (name in TELLS_ROUNDING)
+    if name in ("by its distance", "normalised misfit"):
+        assert_same_gradient(loss, store, memory=16_000)
 
 
 def test_the_passes_leak_no_tracer(store):
