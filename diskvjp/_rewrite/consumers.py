@@ -26,9 +26,10 @@ from .._tracing.interpreter import Values, staged_of
 from .._tracing.jaxprs import variables
 from .._tracing.staged import Staged
 from .._tracing.trees import Tree, size_bytes, types_of, zeros
-from .accumulators import Accumulator, Rows, accumulator_for
+from .accumulators import Accumulator, Extreme, Picks, Rows, accumulator_for
 from .axes import replaced
 from .frames import Frames, evaluate, is_plain, readers_of, steps_of
+from .rounded import rounded
 from .spans import Span
 from .trajectory import Piece, Trajectory
 from .weaving import Read, Reader, around, counted_scan
@@ -59,12 +60,17 @@ def _what_to_keep(function: Staged, trajectory: Trajectory) -> dict[Var, Accumul
     """Return the cut, with `None` for an output that stays stacked; or nothing, for no change."""
     tilings, stacks, framer = trajectory.tilings, trajectory.stacks, trajectory.framer
     ways: dict[Var, Accumulator] = {var: Rows(var, trajectory.pieces[var]) for var in tilings}
+    returned = [var for var in variables(function.jaxpr.outvars) if var in tilings or var in stacks]
+    # These may be made after the loop, and their extremes or picks must be those of the very same.
+    remade = set(returned) - stacks
     edges, needed = [], []
     for eqn in function.jaxpr.eqns:
         operands = [var for var in variables(eqn.invars) if var in tilings or var in stacks]
         if operands and all(var in tilings for var in eqn.outvars) and eqn.outvars:
             edges += [(operand, var) for operand in operands for var in eqn.outvars]
-        elif operands and (accumulator := accumulator_for(eqn, trajectory)):
+        elif (accumulator := accumulator_for(eqn, trajectory) if operands else None) and not (
+            isinstance(accumulator, Extreme | Picks) and operands[0] in remade
+        ):
             ways[accumulator.var] = accumulator
             edges += [(operand, accumulator.var) for operand in operands]
             needed.append(accumulator.var)
@@ -81,7 +87,6 @@ def _what_to_keep(function: Staged, trajectory: Trajectory) -> dict[Var, Accumul
     sources = dict.fromkeys([*stacks, *(stream for stream, _ in met)], math.inf)
 
     # What is returned is kept anyway, but its cotangent need not be if the loss goes another way.
-    returned = [var for var in variables(function.jaxpr.outvars) if var in tilings or var in stacks]
     cut, gains = set(), False
     for ends in (needed, returned):
         after = cheapest_cut(costs, sources, edges, ends)
@@ -140,12 +145,14 @@ class _Loop:
         def step(row: jax.Array, state: Tree, slices: Tree, read: Read) -> Tree:
             carry, delays, states = state
             results = body(*consts, *carry, *slices)
-            recent = [(y, *earlier) for y, earlier in zip(results[loop.carry :], delays)]
+            ys = results[loop.carry :]
+            rounded_ys = map(self._as_stacked, self._outputs, ys)
+            recent = [(y, *earlier) for y, earlier in zip(rounded_ys, delays)]
             states = list(states)
             for at, accumulator in enumerate(self._accumulators):
                 for piece in self._inside(accumulator):
                     states[at] = self._take_in(accumulator, piece, states[at], row, recent, read)
-            stacked = [y[0] if var in self._kept else None for var, y in zip(self._outputs, recent)]
+            stacked = [y if var in self._kept else None for var, y in zip(self._outputs, ys)]
             return (results[: loop.carry], [y[:-1] for y in recent], states), stacked
 
         starts = [each.start(values) for each in self._accumulators]
@@ -166,6 +173,11 @@ class _Loop:
                 state = accumulator.add(state, part, piece.span.start, True)
         weak_type = accumulator.var.aval.weak_type  # type: ignore[attr-defined]
         return compat.with_weak_type(accumulator.finish(state), weak_type)
+
+    def _as_stacked(self, var: Var, y: jax.Array) -> jax.Array:
+        """An output that is also used in a later step, or after the loop, must round as there."""
+        is_picked = any(leaf.var is var for leaf in self._picks)
+        return rounded(y) if is_picked or self._longest_delay(var) else y
 
     def _take_in(
         self,

@@ -18,18 +18,19 @@ from .._tracing import compat
 from .._tracing.compat import Kind
 from .._tracing.interpreter import inlined, jvp_of, staged_of
 from .._tracing.jaxprs import all_equations, op_of, variables
-from .._tracing.primitives import FUSIBLE, REDUCTIONS
+from .._tracing.primitives import EXACT, FUSIBLE, REDUCTIONS
 from .._tracing.staged import Staged
 from .._tracing.traits import is_repeatable
 from .._tracing.trees import size_bytes
 from .axes import replaced, shape_of
 from .precision import TAKE_WIDE_OPERANDS, cast_to
-from .spans import MixesError, Recipe, Span, StraddlesError, recipe_for
+from .spans import MixesError, Recipe, Span, StraddlesError, Tiling, recipe_for, tiling_after
 
 # An array is worth a rewrite if it is large, or would be with some more steps.
 _LARGE_BYTES = 2**16
 _LARGE_ROW_BYTES = 32
 _MOST_PARTS = 3
+_SELECTIONS = frozenset(["reduce_max", "reduce_min", "cummax", "cummin", "sort", "top_k"])
 
 # How often a rule is checked within its own derivative, and how deep within any.
 _RULE_REPEATS = 2
@@ -93,6 +94,11 @@ class Framer:
         self, jaxpr: Jaxpr, stacks: Container[Var] = (), timed: Container[Var] = ()
     ) -> None:
         self._makers = {var: (eqn, at) for eqn in jaxpr.eqns for at, var in enumerate(eqn.outvars)}
+        self._readers: dict[Var, list[tuple[JaxprEqn, int]]] = {}
+        for eqn in jaxpr.eqns:
+            for at, var in enumerate(eqn.invars):
+                if isinstance(var, Var):
+                    self._readers.setdefault(var, []).append((eqn, at))
         self._stacks, self._timed = stacks, timed
         self.streams = {eqn.outvars[0] for eqn in jaxpr.eqns if is_op(Whole, eqn)}
         self._streamed = _reached_from(self.streams, jaxpr)
@@ -197,10 +203,28 @@ class Framer:
             if span is None or (var in self._stacks and span.axis != 0):
                 raise MixesError
             return Frames(var, span) if var in self._stacks else (yield from self._made(var, span))
-        if span and var in self._makers and self.matters(var, span.axis, span.width):
+        is_made = span and var in self._makers and self.matters(var, span.axis, span.width)
+        if span and is_made and not self._has_extreme_in_time(var, span.axis):
             with contextlib.suppress(MixesError):
                 return (yield from self._made_in_parts(var, span, _MOST_PARTS))
         return Frames(var, span)
+
+    def _has_extreme_in_time(self, var: Var, axis: int) -> bool:
+        """Then it is made whole anyway, and a frame made anew might not equal that extreme."""
+        if self.is_streamed(var) or self._makers[var][0].primitive.name in EXACT:
+            return False
+        waiting: list[tuple[Var, int | None]] = [(var, axis)]
+        while waiting:
+            copy, time = waiting.pop()
+            for eqn, at in self._readers.get(copy, ()):
+                if eqn.primitive.name not in EXACT | _SELECTIONS:
+                    continue
+                tiling = None if time is None else tiling_after(eqn, at, 0, Tiling(time))
+                after = tiling and tiling.axis
+                if eqn.primitive.name in _SELECTIONS and after is None:
+                    return True
+                waiting += [(result, after) for result in eqn.outvars]
+        return False
 
     def _made_in_parts(self, var: Var, span: Span, most: int) -> _Search:
         """Where frames are made in several ways, as after padding, make one of each and choose."""

@@ -11,7 +11,7 @@ all that follows from both runs must be known to be smooth. Otherwise the frames
 from typing import Any
 
 import jax.numpy as jnp
-from jax.extend.core import Jaxpr, JaxprEqn
+from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from .._streams.ops import Put, is_op
 from .._tracing import compat
@@ -77,9 +77,8 @@ def _hides_rounding(jaxpr: Jaxpr, trajectory: Trajectory) -> bool:
     waiting = set(map(id, trajectory.waiting))
     for eqn in jaxpr.eqns:
         known = {**trajectory.tilings, **mixed} if id(eqn) in waiting else mixed
-        times = {
-            at: known[var] for at, var in enumerate(eqn.invars) if variables([var]) and var in known
-        }
+        operands = ((at, var) for at, var in enumerate(eqn.invars) if isinstance(var, Var))
+        times = {at: known[var] for at, var in operands if var in known}
         frames = {at: time for at, time in times.items() if time is not _SUMMED}
         is_harmless = not frames and eqn.primitive.name in _CONTINUOUS
         if times and not (is_harmless or _is_smooth(eqn, 1 in frames)):

@@ -14,7 +14,9 @@ ELEMENTWISE = frozenset(
 )
 """Each element of the result depends on the same element of each operand, or on a scalar."""
 
-IDENTITIES = frozenset(["copy", "name", "stop_gradient", "pvary", "diskvjp_retype", "sampled"])
+IDENTITIES = frozenset(
+    ["copy", "name", "stop_gradient", "pvary", "diskvjp_retype", "diskvjp_rounded", "sampled"]
+)
 
 MOVES = IDENTITIES | frozenset(
     """

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from checks import assert_close, uses
+from checks import assert_close, assert_same_bits, uses
 from jax import lax
 
 import diskvjp
@@ -344,5 +344,33 @@ def test_a_step_touches_only_its_own_rows_of_long_weights(name, store):
 def test_an_extreme_that_stays_outside_the_loop_is_found_by_its_position(store):
     """JAX finds it by equality, which gives 0 / 0 if XLA rounds the operand in two ways."""
     loss = lambda p: (jnp.cumsum(rollout(p)[:, SENSORS], 0) * OBSERVED[0, :3] + p[0]).max()
-    ours = assert_same_gradient(loss, store)
-    assert "argmax" in str(jax.make_jaxpr(ours)(RATE))
+    with uses(store):  # Under `jit`, plain JAX's own gradient may be infinite here.
+        assert_close(jax.grad(diskvjp.offload(loss, store=store))(RATE), jax.grad(loss)(RATE))
+
+
+def test_an_array_and_its_extreme_are_made_in_one_place(store):
+    def producer(p):
+        xs = OBSERVED * p + 0.3
+        peak = xs.max(0)
+        step = lambda u, x: (jnp.sin(u) + jnp.where(x == peak, x, 0), None)
+        return lax.scan(step, START, xs)[0].sum()
+
+    ours = assert_same_gradient(producer, store)
+    assert largest_temporary(ours, RATE) == STEPS * SIZE
+
+    def returned(p):
+        frames = jnp.tanh(rollout(p) @ jnp.tile(MATRIX, 2))
+        return frames, frames.max(0), frames[np.array([5, 9])]
+
+    frames, peak, picks = diskvjp.offload(returned, store=store)(RATE)
+    assert_same_bits((peak, picks), (frames.max(0), frames[np.array([5, 9])]))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+def test_frames_of_a_state_at_rest_are_equal(dtype, store):
+    def loss(p):
+        step = lambda u, at: (jnp.where(at < 9, u + 0.1, u), (u * p).astype(dtype))
+        ys = lax.scan(step, START, np.arange(STEPS))[1].astype(np.float32)
+        return jnp.where(jnp.diff(ys, axis=0) == 0, ys[1:], 0).sum()
+
+    assert_same_gradient(loss, store)
