@@ -211,6 +211,44 @@ def test_a_row_picked_by_the_step_is_exact_and_a_solve_is_sampled(options, store
     assert 1e-6 < error(actual[1], exact[1]) < 0.01
 
 
+def by_rule(table, i):
+    pick = jax.custom_jvp(lambda table, i: table[i])
+    pick.defjvp(lambda x, t: (x[0][x[1]], t[0][x[1]]))
+    return pick(table, i)
+
+
+def by_branches(u, table, i):
+    return lax.switch(i % 3, [lambda u, at=at: table[at] * u for at in range(3)], u)
+
+
+PICKS = {
+    "cond": lambda u, table, i: u * lax.cond(i < 30, lambda: table[i], lambda: 1.0),
+    "switch": by_branches,
+    "checkpoint": lambda u, table, i: u * jax.checkpoint(lambda: table[i])(),
+    "cond on the carry": lambda u, table, i: lax.cond(i < 30, lambda: u * table[i], lambda: u),
+    "one-hot": lambda u, table, i: u * (jax.nn.one_hot(i, 30) * table).sum(),
+    "row of eye": lambda u, table, i: u * (jnp.eye(30)[i] @ table),
+    "select": lambda u, table, i: u * jnp.where(i % 3 == 0, table[0], table[1]),
+    "first step": lambda u, table, i: u * jnp.where(i < 1, table[0], 1.0),
+    "select of products": lambda u, table, i: jnp.where(i % 3 == 0, u * table[0], u * table[1]),
+    "inner scan": lambda u, table, i: u * lax.map(lambda j: table[i], np.arange(2))[1],
+    "custom rule": lambda u, table, i: u * by_rule(table, i),
+}
+
+
+@pytest.mark.parametrize("name", PICKS)
+@pytest.mark.half_slow
+def test_a_row_is_exact_however_it_is_picked(name, store):
+    def run(table, scan):
+        step = lambda u, i: (PICKS[name](jnp.roll(u, 1), table, i), None)
+        return (scan(step, jnp.linspace(0, 1, 8), np.arange(30))[0] ** 2).sum()
+
+    table = 1 + np.cos(np.arange(30, dtype=np.float32)) / 99
+    scan = functools.partial(diskvjp.scan_with_disk_residuals, store=store, sample_every=6)
+    with uses(store):
+        assert_close(jax.grad(run)(table, scan), jax.grad(run)(table, lax.scan))
+
+
 NONLINEAR = {
     "tanh": jnp.tanh,
     "mul": lambda u: u * jnp.roll(u, 1),

@@ -7,7 +7,9 @@ product of a field and a field's cotangent: the term that `sampling` takes at ev
 
 So each coefficient is computed from constants that have passed through `sampled`. Whatever is added
 to a field, such as a source, is computed from the constants themselves, and stays exact. So
-does a row that each step picks from a constant, which is like a slice of `xs`.
+does a row that each step picks from a constant, which is like a slice of `xs`. More generally, the
+midpoint rule needs terms that change slowly. So a constant is not sampled where it meets a value
+that *jumps* from step to step, such as a one-hot mask, or code that hides how it is used.
 """
 
 import operator
@@ -39,6 +41,12 @@ _PRODUCTS = {
 }
 _SOLVE = "custom_linear_solve"  # Its last operands are the right-hand side.
 _PICKS = ("dynamic_slice", "gather")
+_JUMPS = frozenset(
+    """
+    argmax argmin ceil clamp dynamic_update_slice floor rem round scatter scatter-add sign
+    and or xor shift_left shift_right_arithmetic shift_right_logical
+    """.split()  # noqa: SIM905
+)
 _CALLS = (Kind.CALL, Kind.CHECKPOINT)
 
 
@@ -74,8 +82,12 @@ def marked(step: Staged, consts: int, carry: int, source: str, args: Sequence[An
         ) from None
     twin = lambda x, var, is_fixed: sampled(x) if is_fixed and _is_float(var) else x
     twins = map(twin, args, jaxpr.invars, fixed)
-    given = list(map(_Value, args, twins, flags, [not flag for flag in fixed]))
-    return [result.plain for result in _run(ClosedJaxpr(jaxpr, step.consts), given)]
+    jumps = [not flag and _is_bool(var) for flag, var in zip(fixed, jaxpr.invars)]
+    given = list(map(_Value, args, twins, flags, [not flag for flag in fixed], jumps))
+    try:
+        return [result.plain for result in _run(ClosedJaxpr(jaxpr, step.consts), given)]
+    except _SelectsFieldsError:
+        return jax.core.eval_jaxpr(jaxpr, step.consts, *args)
 
 
 def has_marks(step: Jaxpr) -> bool:
@@ -90,6 +102,11 @@ class _Value(NamedTuple):
     twin: Any
     is_field: bool = False
     varies: bool = False  # From step to step.
+    jumps: bool = False
+
+
+class _SelectsFieldsError(Exception):
+    """Each step chooses among products that have been made already, so none may be sampled."""
 
 
 class _NonlinearError(Exception):
@@ -152,30 +169,43 @@ def _run(closed: ClosedJaxpr, args: Sequence[_Value]) -> list[_Value]:
 
 def _apply(eqn: JaxprEqn, args: list[_Value]) -> list[_Value]:
     kind, name, loop = compat.kind_of(eqn), eqn.primitive.name, compat.as_loop(eqn)
-    plains, twins, flags, varies = ([arg[at] for arg in args] for at in range(4))
+    plains, twins, flags, varies, jumps = ([arg[at] for arg in args] for at in range(5))
     is_open = any(flags) or compat.is_inlinable(eqn)
     if kind in _CALLS and is_open and (body := compat.body_of(eqn)):
         return _run(body, args)
     if not any(flags):
         results: Sequence[Any] = compat.bind(eqn, plains)
-        is_exact = eqn.effects or (name in _PICKS and any(varies[1:]))
+        is_pick = name in _PICKS and any(varies[1:])
+        is_hidden = any(varies) and any(compat.inner_jaxprs(eqn))
+        # Rows that are picked from data are taken to change as slowly as `xs` do.
+        does_jump = jumps[0] if is_pick else any(jumps) or is_hidden or _makes_jumps(eqn, varies)
+        is_select = name == "select_n" and varies[0]
+        # A row of `xs` may weigh those of a constant, as a one-hot vector does.
+        is_blend = name == "dot_general" and any(varies)
+        is_exact = eqn.effects or is_pick or is_select or is_blend or does_jump
         others = (
             results
             if is_exact or all(map(operator.is_, plains, twins))
             else compat.bind(eqn, twins)
         )
-        return [_Value(*both, varies=any(varies)) for both in zip(results, others, strict=True)]
+        pairs = zip(results, others, strict=True)
+        return [_Value(*both, varies=any(varies), jumps=does_jump) for both in pairs]
+    if name == "select_n" and jumps[0] and sum(flags) > 1:
+        raise _SelectsFieldsError
 
     def inside(body: ClosedJaxpr, *given: Any) -> list[Any]:
         """A constant's twin is closed over, but that of a shard must be passed in."""
         outer = args[kind is Kind.COND :]
         if loop is not None:
-            moving = (_Value(x, x, flag, True) for x, flag in zip(given, _settled(loop, flags)))
+            jumping = (jump or _is_bool(var) for jump, var in zip(jumps, eqn.invars))
+            settled = zip(given, _settled(loop, flags), jumping)
+            moving = (_Value(x, x, flag, True, jump) for x, flag, jump in settled)
             outer = [outer[at] if at < loop.consts else each for at, each in enumerate(moving)]
         if kind is Kind.SHARD_MAP:
             outer = [arg._replace(twin=twin) for arg, twin in zip(outer, given[len(outer) :])]
+        is_switch = kind is Kind.COND and jumps[0]
         inner = [
-            arg._replace(plain=x, twin=x if arg.is_field else arg.twin)
+            arg._replace(plain=x, twin=x if arg.is_field or is_switch else arg.twin)
             for arg, x in zip(outer, given)
         ]
         return [result.plain for result in _run(body, inner)]
@@ -184,7 +214,17 @@ def _apply(eqn: JaxprEqn, args: list[_Value]) -> list[_Value]:
         results = compat.rebuild(eqn, plains + twins * (kind is Kind.SHARD_MAP), inside)
     else:
         results = compat.bind(eqn, twins if name in (*_PRODUCTS, _SOLVE) else plains)
-    return [_Value(x, x, flag, True) for x, flag in zip(results, _fields_of(eqn, flags))]
+    fields = _fields_of(eqn, flags)
+    return [_Value(x, x, flag, True, not flag) for x, flag in zip(results, fields)]
+
+
+def _makes_jumps(eqn: JaxprEqn, varies: list[bool]) -> bool:
+    """A count that passes a bound, as in `i < 30`, jumps only once, which the rule can bear."""
+    name = eqn.primitive.name
+    if name in ("lt", "le", "gt", "ge"):
+        is_count = not any(_is_float(var) or var.aval.shape for var in eqn.invars)  # type: ignore[attr-defined]
+        return any(varies) and not is_count
+    return any(varies) and (name in _JUMPS or any(map(_is_bool, eqn.outvars)))
 
 
 def _is_clock(jaxpr: Jaxpr, at: int, result: int, carry: range, fixed: Sequence[bool]) -> bool:
@@ -212,6 +252,10 @@ def _among(fields: set[Var], atoms: Iterable[Any]) -> list[bool]:
 
 def _is_float(var: Any) -> bool:
     return hasattr(var.aval, "dtype") and jnp.issubdtype(var.aval.dtype, jnp.inexact)
+
+
+def _is_bool(var: Any) -> bool:
+    return getattr(var.aval, "dtype", None) == jnp.bool_
 
 
 def _sampled_jvp(primals: Any, tangents: Any, *, weight: float | None) -> Any:
