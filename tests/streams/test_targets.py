@@ -18,6 +18,9 @@ from checks import assert_close, finish, start_python, uses
 from jax import lax
 
 import diskvjp
+from diskvjp._streams.arrays import Array
+from diskvjp._streams.limits import Limits
+from diskvjp._streams.targets import Target
 
 from . import files
 from .files import DATA
@@ -121,58 +124,76 @@ def test_a_value_that_a_target_cannot_hold_does_not_wrap():
         diskvjp.write_stream(np.zeros(2, np.int8), jnp.array([1, 300]))
 
 
+@pytest.mark.parametrize("name", ["h5py", "h5netcdf", "netCDF4"])
+def test_an_hdf5_file_is_whole_between_any_two_writes(name, tmp_path):
+    make, read = TARGETS[name]
+    (folder := tmp_path / "open").mkdir()
+    Target(Array(make(folder, np.zeros_like(DATA)))).write(2, DATA[:5], Limits())
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    np.testing.assert_allclose(read(copy)[2:7], DATA[:5], rtol=1e-6)
+
+
 JOB = """
-    import pathlib, sys, time, h5py, jax, jax.numpy as jnp, netCDF4, numpy as np, zarr, diskvjp
+    import os, sys, time, h5py, jax, jax.numpy as jnp, netCDF4, numpy as np, tensorstore, zarr
+    import diskvjp
     from checks import assert_close
-    name, folder = sys.argv[1], pathlib.Path(sys.argv[2])
-    target = {
-        "memmap": lambda: np.load(folder / "data.npy", mmap_mode="r+"),
-        "zarr": lambda: zarr.open_array(folder / "data.zarr", mode="r+"),
-        "h5py": lambda: h5py.File(folder / "data.h5", "r+")["v"],
-        "netCDF4": lambda: netCDF4.Dataset(folder / "data.nc", "a")["v"],
-    }[name.replace("NetCDF-3", "netCDF4")]()
-    forcing = np.random.default_rng(0).normal(size=target.shape).astype(np.float32)
+    os.chdir(sys.argv[1])
+    targets = [
+        np.load("data.npy", mmap_mode="r+"),
+        zarr.open_array("data.zarr", mode="r+"),
+        tensorstore.open(f"file://{os.getcwd()}/other/data.zarr/|zarr3:").result(),
+        h5py.File("data.h5", "r+")["v"],
+        netCDF4.Dataset("NETCDF4.nc", "a")["v"],
+        netCDF4.Dataset("NETCDF3_CLASSIC.nc", "a")["v"],
+    ]
+    forcing = np.random.default_rng(0).normal(size=targets[0].shape).astype(np.float32)
 
     class Slow:
         shape, dtype = forcing.shape, forcing.dtype
 
         def __getitem__(self, rows):
-            if store.stats().records_written:  # The sweep is under way.
+            if store.stats().records_written > 1:  # The sweep is under way.
                 print(flush=True)
                 time.sleep(0.02 * (rows.stop - rows.start))
             return forcing[rows]
 
     def loss(p, xs, write=diskvjp.write_stream):
         _, frames = jax.lax.scan(lambda u, x: (jnp.sin(u * p) + x,) * 2, xs[0], xs)
-        write(target, frames)
+        for target in targets:
+            write(target, frames)
         return (frames**2).mean()
 
     options = {"resume": "job", "resume_every": "0s", "buffer_bytes": "1MiB"}
-    with diskvjp.open_store(folder / "store", **options) as store:
+    with diskvjp.open_store("store", **options) as store:
         offloaded = diskvjp.offload(loss, store=store, segment_length=4, strategy="carries")
         slope = jax.jit(jax.grad(offloaded))(0.7, diskvjp.stream(Slow()))
         store.flush()
+    assert store.stats().records_written < len(forcing) // 4 - 20
     assert_close(slope, jax.grad(loss)(0.7, forcing, lambda *_: None))
-    loss(0.7, forcing, lambda _, frames: assert_close(np.float32(target[:]), frames))
+    loss(0.7, forcing, lambda target, frames: assert_close(np.asarray(target[:]), frames))
 """
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("name", ["memmap", "zarr", "h5py", "netCDF4", "NetCDF-3"])
-def test_a_job_survives_twenty_kills_at_random_moments(name, tmp_path):
-    make = {"zarr": functools.partial(files.zarr_array, chunks=(3, 128, 128))}.get(name)
-    target = (make or TARGETS[name][0])(tmp_path, np.zeros((400, 128, 128), np.float32))
-    if name == "h5py":
-        target.file.close()
-    elif isinstance(target, netCDF4.Variable):
-        target.group().close()
+def test_a_job_with_each_kind_of_target_survives_twenty_kills(tmp_path):
+    """The HDF5 datasets have no chunks, so they have no index that a kill could tear."""
+    zeros = np.zeros((600, 128, 128), np.float32)
+    np.save(tmp_path / "data.npy", zeros)
+    for folder in (tmp_path, tmp_path / "other"):
+        files.zarr_array(folder, zeros, chunks=(3, 128, 128))
+    with h5py.File(tmp_path / "data.h5", "w") as file:
+        file.create_dataset("v", zeros.shape, "f4")
+    for format in ("NETCDF4", "NETCDF3_CLASSIC"):
+        with netCDF4.Dataset(tmp_path / f"{format}.nc", "w", format=format) as file:
+            dimensions = list(map(file.createDimension, files.DIMS, zeros.shape))
+            file.createVariable("v", "f4", dimensions)
     moments = random.Random(0)
     for _ in range(20):
-        job = start_python(JOB, name, tmp_path)
+        job = start_python(JOB, tmp_path)
         if not job.stdout.readline():
             pytest.fail(finish(job, status=None)[1])
         time.sleep(moments.uniform(0, 0.3))
         job.kill()
         finish(job, status=-9)
-    finish(start_python(JOB, name, tmp_path))
+    finish(start_python(JOB, tmp_path))
