@@ -100,12 +100,12 @@ def write_stream(target: Any, values: Any) -> None:
             f"write_stream needs values with a time axis and a target of their shape, which is "
             f"{values.shape}, but the target is {array.name}. It is never resized."
         )
-    if reason := array.why_unwritable():
-        raise ValueError(f"write_stream's target, {array.name}, {reason}.")
     held = array.stored_dtype
     plain = np.float32 if jnp.issubdtype(values.dtype, jnp.floating) else values.dtype
     if values.dtype != held and not np.can_cast(plain, held, "same_kind"):
         raise TypeError(f"write_stream's target, {array.name}, holds {held}, not {values.dtype}.")
+    if reason := array.why_unwritable():
+        raise ValueError(f"write_stream's target, {array.name}, {reason}.")
     check_devices(values)
     Put(Target(array), limits_in_force(), writing_traits(), is_whole=True)(values)
 

@@ -54,19 +54,31 @@ class Reader:
         self._frame_shape, self._dtype, self._limits = frame_shape, np.dtype(dtype), limits
         self._cursors: dict[Any, _Cursor] = {}
 
-    def read(self, key: np.ndarray, rows: np.ndarray, count: int, is_last: bool) -> np.ndarray:
-        """Return the frames of the first `count` of `rows`, and zeros for the rest."""
+    def read(self, keys: np.ndarray, rows: np.ndarray, count: int, is_last: bool) -> np.ndarray:
+        """Return the frames of the first `count` of `rows`, and zeros for the rest.
+
+        The axes of `rows` are the steps, then the lanes that have a key each, and then any others.
+        """
         frames = np.empty((*rows.shape, *self._frame_shape), self._dtype)
         frames[count:] = 0
-        # The branch of a `cond` that is not taken may get zeros for its key.
-        if not key.any() or not frames[:count].size:
-            return np.zeros_like(frames)
-        name = tuple(key.tolist())
-        cursor = self._cursors.pop(name, None)
-        cursor = cursor or _Cursor(source_at(key), name[1], self._dtype, self._limits)
-        into = frames[:count].reshape(-1, *cursor.frame_shape)  # It keeps every axis of length 1.
-        if cursor.read(rows[:count].reshape(-1), into, is_last):
-            self._cursors = dict([*self._cursors.items(), (name, cursor)][-_MOST_CURSORS:])
+        lanes, limits = list(np.ndindex(keys.shape[:-1])), self._limits
+        if len(lanes) > 1:
+            shared_bytes = limits.buffer_bytes or 2 * _AHEAD_BYTES
+            limits = limits._replace(buffer_bytes=max(1, shared_bytes // len(lanes)))
+        for lane in lanes:
+            key, own = tuple(keys[lane].tolist()), frames[:count, *lane]
+            # The branch of a `cond` that is not taken may get zeros for its key.
+            if not any(key) or not own.size:
+                own[...] = 0
+                continue
+            cursor = self._cursors.pop((lane, key), None)
+            cursor = cursor or _Cursor(source_at(key), key[1], self._dtype, limits)
+            into = np.ascontiguousarray(own)
+            if cursor.read(rows[:count, *lane].reshape(-1), into, is_last):
+                kept = [*self._cursors.items(), ((lane, key), cursor)]
+                self._cursors = dict(kept[-_MOST_CURSORS * len(lanes) :])
+            if into is not own:
+                own[...] = into
         return frames
 
 
@@ -79,12 +91,13 @@ class _Cursor:
         self._held: dict[int, _Block] = {}
         self._first_row: int | None = None
         self._course: Any = None
-        self._depth, self.frame_shape = 1, source.shape[1:]
+        self._depth = 1
         item_bytes = max(dtype.itemsize, source.dtype.itemsize)
         self._block_bytes = source.block_rows * math.prod(source.shape[1:]) * item_bytes
 
     def read(self, rows: np.ndarray, into: np.ndarray, is_last: bool) -> bool:
-        """Fill `into`. Return whether more requests are likely."""
+        """Fill `into`, which is contiguous. Return whether more requests are likely."""
+        into = into.reshape(-1, *self._source.shape[1:])  # Those keep every axis of length 1.
         rows = np.clip(rows, 0, self._source.shape[0] - 1)
         # Rows that lie far apart need many more bytes than they have, so they go in batches.
         room_bytes = self._limits.buffer_bytes or 2 * max(_AHEAD_BYTES, into.nbytes)

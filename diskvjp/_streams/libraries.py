@@ -320,7 +320,7 @@ class _NetCdf4(_Hdf5):
         # Nothing tells a file's mode, so one element is given the value that it has.
         corner = (slice(0, 1, 1),) * self.array.ndim
         try:
-            self.write(corner, np.ma.getdata(self.array[corner]))
+            self.write(corner, self.array[corner])
         except (RuntimeError, OSError):
             return _READ_ONLY
         return None

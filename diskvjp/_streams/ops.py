@@ -65,7 +65,11 @@ class Whole(Op):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Rows(Op):
-    """From a key and an array of row numbers to those frames."""
+    """From a key and an array of row numbers to those frames.
+
+    If the lanes of a `vmap` read different regions, there is a key for each, and its leading axes
+    are those of the rows.
+    """
 
     rows_shape: tuple[int, ...]
     frame_shape: tuple[int, ...]
@@ -96,29 +100,9 @@ class Rows(Op):
         return _undivided(frames, (key, rows)).fetch(read, [_FLAG], key, rows, count, is_last)[1]
 
     def batch(self, axis: Axis, types: Tree, batched: Mask) -> Batching:
-        if batched[0]:
-            return _RowsByLane.of(self, axis)
         op = dataclasses.replace(self, rows_shape=(axis.size, *self.rows_shape))
-        return Batching(op, batched, True)
-
-
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class _RowsByLane(Op):
-    """Reads lane by lane. A `cond` whose lanes branch apart gives each a copy of the key."""
-
-    op: Op
-    out_types: Tree
-    traits: Traits
-
-    @classmethod
-    def of(cls, op: Op, axis: Axis) -> Batching:
-        return Batching(cls(op, axis.add_to(op.out_types, 0), op.traits), (True, True), True)
-
-    def run(self, keys: jax.Array, rows: jax.Array) -> jax.Array:
-        return jax.lax.map(lambda lane: self.op(*lane), (keys, rows))
-
-    def batch(self, axis: Axis, types: Tree, batched: Mask) -> Batching:
-        return self.of(self, axis)
+        key_has_lanes = batched[0] or types[0].ndim > 1
+        return Batching(op, (True if key_has_lanes else None, True), True)
 
 
 @functools.lru_cache(maxsize=256)

@@ -41,6 +41,16 @@ def test_a_stream_goes_by_its_data(job, strategy, loss):
     assert job.run(lambda: compiled(PARAMS, diskvjp.stream(data)[::-1])).segments == 6
 
 
+def test_a_region_goes_by_its_own_data(job):
+    compiled = jax.jit(jax.grad(lambda *args: as_xs(disk_scan(), *args)))
+    cube = np.stack([FORCING, FORCING[::-1], FORCING]).swapaxes(1, 2)
+    run = lambda shot: job.run(compiled, PARAMS, diskvjp.stream(cube, axis=2)[:, shot])
+    assert_close(run(0).results, jax.grad(as_xs, 1)(lax.scan, PARAMS, FORCING))
+    assert_close(run(1).results, jax.grad(as_xs, 1)(lax.scan, PARAMS, FORCING[::-1]))
+    cube[1] = 0
+    assert [run(shot).segments for shot in (2, 0, 1)] == [0, 0, 6]
+
+
 def test_a_target_ends_complete(job):
     target = np.zeros((9, 3000), np.float32)
     trajectory = lambda p: lax.scan(

@@ -166,6 +166,11 @@ def test_a_source_that_is_passed_as_it_is_points_to_stream(name, tmp_path):
         diskvjp.offload(functools.partial(loss, lax.scan))(0.7, source)
 
 
+def test_xarray_keeps_no_copy_of_what_is_read(tmp_path):
+    frames_of(diskvjp.stream(source := through_xarray(tmp_path)))
+    assert not source.variable._in_memory
+
+
 def test_no_value_wraps_or_loses_its_mask(tmp_path):
     times = np.datetime64("2001-01-01", "ns") + np.arange(5)
     with pytest.raises(TypeError, match=r"times - times\[0\]"):
@@ -316,34 +321,41 @@ def test_chunks_that_are_too_long_for_memory_are_cut_with_a_warning():
 
 
 def shot(scan, p, cube, at):
-    return loss(scan, p, cube[:, at, 1:])[0]
+    return loss(scan, p, cube[:, at])[0]
 
 
-@pytest.mark.parametrize("way", ["outside", "jit", "offload", "closed over", "lanes", "in a loop"])
+def in_lanes(function):
+    return lambda p, data: jax.vmap(function, (None, None, 0))(p, data, np.array([1, -1, 1])).sum()
+
+
+def in_a_loop(function):
+    return lambda p, data: lax.map(lambda at: function(p, data, at), np.array([1, 2])).sum()
+
+
+# Each takes the loss of a shot with a disk loop, that with `lax.scan`, and `offload`.
+SHOTS = {
+    "outside": lambda ours, _, __: lambda p, data: ours(p, data[..., 1:], -2),
+    "jit": lambda ours, _, __: lambda p, data: jax.jit(ours)(p, data, np.uint8(1)),
+    "lanes": lambda ours, _, __: in_lanes(ours),
+    "offload": lambda _, plain, offload: lambda p, data: offload(plain)(p, data, 1),
+    "closed over": lambda _, plain, offload: lambda p, d: offload(lambda p: plain(p, d, 1))(p),
+    "lanes of offload": lambda _, plain, offload: in_lanes(offload(plain)),
+    "in a loop": lambda _, plain, offload: offload(in_a_loop(plain)),
+}
+
+
+@pytest.mark.parametrize("way", SHOTS)
 def test_a_gradient_reads_only_its_region(way, cube, store):
-    data = diskvjp.stream(in_zarr(cube))
-    scan = functools.partial(diskvjp.scan_with_disk_residuals, store=store, segment_length=8)
-    offload = functools.partial(diskvjp.offload, store=store, segment_length=8)
-    one = lambda scan: lambda p, data, at: loss(scan, p, data[:, at])[0]
-    ours, plain = {
-        "outside": (lambda p: shot(scan, p, data, -2), shot),
-        "jit": (lambda p: jax.jit(functools.partial(shot, scan))(p, data, np.uint8(1)), shot),
-        "offload": (lambda p: offload(functools.partial(shot, lax.scan))(p, data, 1), shot),
-        "closed over": (offload(lambda p: shot(lax.scan, p, data, 1)), shot),
-        "lanes": (
-            lambda p: jax.vmap(one(scan), (None, None, 0))(p, data, np.ones(1, int))[0],
-            None,
-        ),
-        "in a loop": (
-            offload(lambda p: lax.map(lambda at: one(lax.scan)(p, data, at), np.ones(1, int))[0]),
-            None,
-        ),
-    }[way]
-    plain = functools.partial(plain, lax.scan) if plain else one(lax.scan)
+    options = {"store": store, "segment_length": 8}
+    scan = functools.partial(diskvjp.scan_with_disk_residuals, **options)
+    ours, plain = (functools.partial(shot, each) for each in (scan, lax.scan))
+    function = SHOTS[way](ours, plain, functools.partial(diskvjp.offload, **options))
+    expected = jax.jit(jax.grad(SHOTS[way](plain, plain, lambda f: f)))(0.7, CUBE)
     FETCHED.clear()
     with uses(store):
-        assert_close(jax.grad(ours)(0.7), jax.grad(plain)(0.7, jnp.asarray(CUBE), 1))
-    assert {name.split("/")[1] for name in FETCHED} == {"1"}
+        assert_close(jax.grad(function)(0.7, diskvjp.stream(in_zarr(cube))), expected)
+    assert "0" not in {name.split("/")[1] for name in FETCHED}
+    assert 0 < max(FETCHED.values()) <= 3  # Once in a sweep; an inner loop has three of those.
 
 
 def test_basic_indexing_composes_as_in_numpy_and_survives_pickling():
