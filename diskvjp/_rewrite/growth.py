@@ -8,13 +8,13 @@ import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from .._ad.convert import loop_in
-from .._loop.loop import write_only
+from .._loop.loop import Loop, write_only
 from .._sizes import format_size
 from .._tracing import compat
 from .._tracing.compat import Kind
 from .._tracing.jaxprs import all_equations, inner_jaxprs, variables
 from .._tracing.primitives import ELEMENTWISE, MOVES
-from .._tracing.trees import aligned, size_bytes
+from .._tracing.trees import Mask, aligned, size_bytes
 from .axes import shape_of
 from .frames import is_large
 from .weights import CONTAINERS
@@ -117,7 +117,7 @@ def _anatomy(eqn: JaxprEqn) -> _Anatomy | None:
     if (loop := loop_in(eqn)) is None:
         return None
     first, carry = len(jax.tree.leaves(loop.types.consts)), loop.types.carry
-    leaves, flags = jax.tree.leaves(carry), aligned(write_only(loop.step), carry)
+    leaves, flags = jax.tree.leaves(carry), aligned(_buffers_of(loop), carry)
     # A buffer with a row for each step is told from a running sum, or from a few frames that were
     # asked for, by the loop's bound; or else by its many rows, and its size beside the carry.
     tests = all_equations(loop.cond.jaxpr) if loop.cond else ()
@@ -134,6 +134,15 @@ def _anatomy(eqn: JaxprEqn) -> _Anatomy | None:
     )
     buffers = {at for at, aval in enumerate(leaves) if flags[at] and has_rows(aval)}
     return _Anatomy(loop.length, range(first, first + len(leaves)), buffers)
+
+
+def _buffers_of(loop: Loop) -> Mask:
+    """`write_only` traces the step again, which needs the axes of any `shard_map` around it."""
+    meshes = [aval.sharding.mesh for aval in jax.tree.leaves(loop.types)]
+    axes = {name: mesh.shape[name] for mesh in meshes for name in mesh.manual_axes}
+    found = []
+    jax.make_jaxpr(lambda: found.append(write_only(loop.step)), axis_env=[*axes.items()])()
+    return found[0]
 
 
 def _name(eqn: JaxprEqn) -> str:

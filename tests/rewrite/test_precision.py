@@ -151,3 +151,15 @@ def test_weights_are_neither_stored_nor_kept_for_each_step(argnums, store, strat
         jax.block_until_ready(gradient(300)(START, weights))
     assert 0 < counts.bytes_written < 300 * weights.nbytes / 12
     assert temporary_bytes(gradient(30_000), START, weights) < 8 * weights.nbytes
+
+
+def test_running_sums_within_a_shard_map(store):
+    def loss(start, w):
+        frames = lax.scan(lambda u, _: (jnp.where(u > 0, u / 2 + 0.1, 0),) * 2, start, None, 300)[1]
+        return lax.psum(jnp.sin(frames @ w).sum(), "x")
+
+    mesh = jax.make_mesh([1], ["x"], axis_types=(jax.sharding.AxisType.Auto,))
+    sharded = jax.shard_map(loss, mesh=mesh, in_specs=(jax.P("x"), jax.P()), out_specs=jax.P())
+    both = lambda f: jax.jit(jax.grad(f, (0, 1)))(START, WEIGHTS)
+    with uses(store):
+        assert_close(both(diskvjp.offload(sharded, store=store)), both(sharded))
