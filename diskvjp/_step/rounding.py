@@ -65,6 +65,17 @@ def opaque_scalars(tree: Tree) -> Tree:
     return jax.tree.map(lambda x: lax.optimization_barrier(x) if is_scalar(x) else x, tree)
 
 
+def reproduced(function: Staged, *args: Tree) -> Tree:
+    """Run a function outside the loops so that it gives the same bits in any program.
+
+    One program may know the arguments as constants, and XLA folds those with other arithmetic.
+    """
+    is_float = lambda leaf: jnp.issubdtype(leaf.dtype, jnp.inexact)
+    hidden = jax.tree.map(lambda x: lax.optimization_barrier(x) if is_float(x) else x, args)
+    rounding = Reproducible(lax.optimization_barrier(NEGATIVE_ZERO), never)
+    return rounding.run(function, hidden, [True] * len(function.jaxpr.outvars))
+
+
 def fenced(step: Staged, spine_outputs: Sequence[bool]) -> Staged:
     """Return the step, which has no calls left in it, with barriers at the edge of its spine."""
     spine = _spine(step.jaxpr, spine_outputs)

@@ -13,11 +13,12 @@ from jax import lax
 
 from .._bridge.record import RecordType
 from .._bridge.shards import Shards
-from .._loop.loop import Outputs
+from .._loop.loop import Inputs, Outputs
 from .._plan.records import carry_record
 from .._planner import Plan
 from .._step.decisions import script_of, unscripted
 from .._step.parts import Parts
+from .._step.rounding import opaque_scalars, reproduced
 from .._tracing.staged import Staged
 from .._tracing.trees import Tree, keep
 from .drift import Check, Signature, Signer
@@ -28,7 +29,7 @@ from .stepper import Stepper
 from .strategy import Strategy, Undo, Undoing
 
 
-class _Room(NamedTuple):
+class _Stacks(NamedTuple):
     checkpoints: Tree
     tape: Tree
 
@@ -55,6 +56,10 @@ class Carries(Strategy):
         blocks = parts_of(plan.segment_length, plan.tape_length)
         self._revolve = Revolve(plan.checkpoints, blocks) if plan.checkpoints else None
 
+    @staticmethod
+    def hoisted(parts: Parts, fixed: Inputs) -> Tree:
+        return opaque_scalars(reproduced(parts.hoist, fixed))
+
     def record_type(self, shards: Shards) -> RecordType:
         types = self.parts.carry_types, self._script.types
         return carry_record(self.stepper.loop, *types, shards, self.plan.segment_length)
@@ -80,7 +85,7 @@ class Carries(Strategy):
 
     def room(self) -> Tree:
         checkpoints = self._revolve and self._revolve.empty_stack(self.parts.carry_types)
-        return _Room(checkpoints, self.empty_tape(self._taping, self.plan.tape_length))
+        return _Stacks(checkpoints, self.empty_tape(self._taping, self.plan.tape_length))
 
     def seal(self, carry: Tree) -> jax.Array:
         return self._signer.seal(carry)
@@ -111,7 +116,7 @@ class Carries(Strategy):
         else:
             blocks = undo_block(segment.carry, jnp.int32(0), blocks)
         check = self._signer.compare(state.check, segment, start, blocks.end)
-        return Undoing(blocks.back, check, _Room(checkpoints, blocks.tape))
+        return Undoing(blocks.back, check, _Stacks(checkpoints, blocks.tape))
 
     def apply(self, segment: Segment, linear: Undo, back: Outputs) -> tuple[Tree, Outputs]:
         """Each step's residuals are used at once, so this needs no tape."""

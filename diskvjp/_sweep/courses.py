@@ -27,7 +27,7 @@ SegmentStep = Callable[[Segment, Index, Tree, Outputs], Outputs]
 
 
 @dataclasses.dataclass(frozen=True)
-class Forward:
+class ForwardCourse:
     """Runs `step` up to step number `stop`, or until a while loop ends."""
 
     stepper: Stepper
@@ -70,7 +70,7 @@ class Reading(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Backward:
+class BackwardCourse:
     """Runs `step` over the residuals of each record, last to first unless it goes `in_order`."""
 
     strategy: Strategy
@@ -112,7 +112,7 @@ class Accompanying(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Alongside:
+class AlongsideCourse:
     """Runs the loop again, with `step` after each of its own. That needs no record."""
 
     strategy: Strategy

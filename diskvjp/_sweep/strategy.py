@@ -8,9 +8,10 @@ import jax
 
 from .._bridge.record import RecordType
 from .._bridge.shards import Shards
-from .._loop.loop import Outputs
+from .._loop.loop import Inputs, Outputs
 from .._planner import Plan
 from .._step.parts import Parts
+from .._step.rounding import opaque_scalars
 from .._tracing.staged import Staged
 from .._tracing.trees import Tree, get_row, stacked_types, zeros
 from .drift import Check
@@ -54,6 +55,11 @@ class Strategy(abc.ABC):
         length = stepper.loop.length
         self.segment_counts = part_counts(length and {length}, plan.segment_length)
         self.block_counts = part_counts(self.segment_counts, plan.tape_length)
+
+    @staticmethod
+    def hoisted(parts: Parts, fixed: Inputs) -> Tree:
+        """Return the steps' constants, from the inputs that no step changes."""
+        return opaque_scalars(parts.hoist(fixed))
 
     @abc.abstractmethod
     def record_type(self, shards: Shards) -> RecordType: ...

@@ -11,7 +11,7 @@ from .._step.windows import windows_of, with_store_limits
 from .._streams.ops import moves_frames
 from .._tracing.jaxprs import all_equations
 from .._tracing.op import target_platform
-from .courses import Forward
+from .courses import ForwardCourse
 from .driver import sweep_without_store
 from .ports.reads import StreamReads
 from .ports.writes import StreamWrites
@@ -27,7 +27,7 @@ def run_in_windows(loop: Loop, args: Inputs) -> Outputs:
     carry, ys = windows.step.out_types
     step = dataclasses.replace(windows.step, out_types=Taped(carry, ys, residuals=()))
     stepper = Stepper(loop, args, args.consts, target_platform(), most_in_a_trip=length)
-    course = Forward(stepper, step, length, jnp.int32(loop.length))
+    course = ForwardCourse(stepper, step, length, jnp.int32(loop.length))
     ports = StreamReads(windows, args, length, [step.in_types[0].xs]), StreamWrites(windows)
     state = sweep_without_store(course, ports, stepper.start(step, args.carry))
     return Outputs(state.carry, state.ys)

@@ -32,7 +32,6 @@ from .._loop.loop import Inputs, Loop, Outputs
 from .._plan.planning import plan_of, planned_platform
 from .._step.decisions import NestedScript
 from .._step.parts import runs_in_pairs, tuned_parts
-from .._step.rounding import opaque_scalars
 from .._step.spots import Given, Trips, if_logged_whole
 from .._step.undo import Saved, undo_step
 from .._tracing.staged import Staged, stage
@@ -49,7 +48,7 @@ from .._tracing.trees import (
     zeros,
 )
 from .carries import Carries
-from .courses import Accompanying, Alongside, Backward, Forward, Reading
+from .courses import Accompanying, AlongsideCourse, BackwardCourse, ForwardCourse, Reading
 from .drift import seal_words
 from .driver import Index, Port, Segment, sweep, sweep_without_store
 from .ports.reads import StreamReads
@@ -60,7 +59,7 @@ from .residuals import Residuals
 from .stepper import Stepper, Stepping
 from .strategy import Strategy, Undoing
 
-_STRATEGIES: dict[str, Callable[..., Strategy]] = {"carries": Carries, "residuals": Residuals}
+_STRATEGIES: dict[str, type[Strategy]] = {"carries": Carries, "residuals": Residuals}
 
 _MOST_STEPS = 2**31 - 1
 # The host gives up sooner. This bound is for a platform that does not pass its exception on.
@@ -111,18 +110,18 @@ class Sweeps:
         self._loop, self._lanes, self._args = loop, lanes, args
         self._again, self._in_order = again, in_order
         plan, platform = plan_of(loop), planned_platform()
-        self._segment_length = plan.segment_length
+        self._segment_length, strategy = plan.segment_length, _STRATEGIES[plan.strategy]
         self._parts = parts = tuned_parts(loop, platform)
         self._stepper = Stepper(
             loop.muted() if again else loop,
             args,
-            consts=opaque_scalars(parts.hoist(args._replace(xs=parts.fixed.xs))),
+            consts=strategy.hoisted(parts, args._replace(xs=parts.fixed.xs)),
             platform=platform,
             most_in_a_trip=plan.tape_length,
             in_pairs=runs_in_pairs(loop, platform),
             trips=as_uniform(trips),
         )
-        self._strategy = _STRATEGIES[plan.strategy](self._stepper, parts, plan)
+        self._strategy = strategy(self._stepper, parts, plan)
         resumable = is_resumable(loop)
         self._channel = open_channel(loop, self._strategy, lanes, traits, in_order, resumable)
         self._resuming = Resuming(loop, self._channel, args, is_on=resumable and not in_order)
@@ -178,9 +177,9 @@ class Sweeps:
         back = Outputs(cotangents.carry, zeros(loop.stack(step.out_types.ys)))
         if self._in_order and strategy.is_linear_map_free:
             first = Accompanying(jnp.int32(0), keep(self._args.carry, self._parts.needed), back)
-            return sweep_without_store(Alongside(strategy, undo, steps), [reads], first).back
+            return sweep_without_store(AlongsideCourse(strategy, undo, steps), [reads], first).back
 
-        course = Backward(strategy, undo, steps, self._in_order)
+        course = BackwardCourse(strategy, undo, steps, self._in_order)
         undoing = Undoing(back, strategy.first_check(receipt.seal))
         state = Reading(course.segments, undoing, is_stuck=jnp.bool_(True))
         points = self._resuming.backward(adjoint, (trips, cotangents))
@@ -188,11 +187,13 @@ class Sweeps:
         state = self._read_until_done(course, reads, points, token, state)
         return jax.tree.map(lambda leaf: _nan_unless(state.left == 0, leaf), state.undoing.back)
 
-    def _from_the_start(self, stepper: Stepper, step: Staged) -> tuple[Forward, Stepping]:
+    def _from_the_start(self, stepper: Stepper, step: Staged) -> tuple[ForwardCourse, Stepping]:
         length = self._loop.length
         stop = jnp.int32(_MOST_STEPS if length is None else length)
         first = stepper.start(step, keep(self._args.carry, step.out_types.carry))
-        return Forward(stepper, step, self._segment_length, stop), stepper.counting_trips(first)
+        return ForwardCourse(stepper, step, self._segment_length, stop), stepper.counting_trips(
+            first
+        )
 
     def _results(self, last: Stepping, ticket: jax.Array) -> tuple[Outputs, Receipt]:
         loop, seal = self._loop, self._strategy.seal(last.carry)
@@ -203,7 +204,7 @@ class Sweeps:
         return fill(Outputs(last.carry, last.ys), unchanged), Receipt(ticket, last.trips, seal)
 
     def _record(
-        self, course: Forward, points: Points, token: Token, first: Stepping
+        self, course: ForwardCourse, points: Points, token: Token, first: Stepping
     ) -> tuple[Token, Stepping]:
         ports = (
             RecordWrites(self._channel, self._strategy),
@@ -223,7 +224,7 @@ class Sweeps:
         return while_loop(lambda both: course.goes_on(both[1]), with_tape, start)
 
     def _read_until_done(
-        self, course: Backward, reads: Port, points: Points, token: Token, state: Reading
+        self, course: BackwardCourse, reads: Port, points: Points, token: Token, state: Reading
     ) -> Reading:
         channel = self._channel
         example = self._example_record() if channel.wants_example else None
@@ -271,9 +272,9 @@ class Sweeps:
         state = course.stepper.advance(course.step, segment, state, one, None)
         return self._strategy.record_of(segment._replace(carry=state.carry, tape=state.tape))
 
-    def _replaying(self, steps: Index) -> Forward:
+    def _replaying(self, steps: Index) -> ForwardCourse:
         step = self._strategy.replay_step()
-        return Forward(self._stepper.singly(), step, self._segment_length, steps)
+        return ForwardCourse(self._stepper.singly(), step, self._segment_length, steps)
 
     def _first(self, step: Staged) -> Stepping:
         return self._stepper.start(step, keep(self._args.carry, self._parts.needed))
