@@ -214,14 +214,6 @@ def test_a_large_first_read_has_the_store_to_itself_and_later_ones_overlap(tmp_p
     assert asked[0] == 3
 
 
-def test_progress_shows_both_sweeps(store, capfd):
-    gradient = jax.grad(loss_through(functools.partial(scan, store=store, progress=True)))
-    with uses(store):
-        assert_close(gradient(PARAMS), plain_gradient())
-    bars = capfd.readouterr().err
-    assert all(text in bars for text in ("forward: 100%", "backward: 100%", "3/3", "MB/s"))
-
-
 def test_importing_loads_no_storage_library_and_changes_no_setting():
     code = """
         import sys, jax

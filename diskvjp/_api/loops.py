@@ -14,7 +14,7 @@ from .._ad.convert import is_loop, loop_of, run_on_disk
 from .._ad.sampling import in_strides, is_sampled
 from .._bridge.choice import StoreLike
 from .._loop.adjoint import taped
-from .._loop.options import check_options
+from .._loop.options import ProgressLike, check_options
 from .._plan.planning import plan_of
 from .._planner import NO_STEPS, Plan
 from .._streams.api import Stream, advice_on, replace_streams, warn_of_memmaps
@@ -39,7 +39,7 @@ def scan_with_disk_residuals(
     segment_length: int | None = None,
     memory: int | str | None = None,
     compression: str | None = None,
-    progress: bool = False,
+    progress: ProgressLike = False,
     sample_every: int | None = None,
 ) -> tuple[Carry, Y]:
     """`jax.lax.scan`, with a gradient whose memory does not grow with the number of steps.
@@ -70,7 +70,9 @@ def scan_with_disk_residuals(
             or twice the least that the loop needs if that is more.
         compression: Lossless `"zstd"` or `"lz4"`, or lossy `"bfloat16"`, `"int16"` or `"int8"`.
             Loss affects only the gradient.
-        progress: Show progress bars for the forward and the backward pass.
+        progress: `True` shows a bar for each sweep. A function is called after each segment, with
+            `"forward"`, `"backward"` or `"replay"`, the steps done in that sweep, and their total,
+            or `None` if that is not known.
         sample_every: For a step that is linear or affine in its carry, take the terms that multiply
             the carry by a closed-over value at every so many steps only. The gradient for those
             values is approximate, and needs that many times fewer records.
@@ -100,7 +102,7 @@ def while_loop_with_disk_residuals(
     segment_length: int | None = None,
     memory: int | str | None = None,
     compression: str | None = None,
-    progress: bool = False,
+    progress: ProgressLike = False,
     sample_every: int | None = None,
 ) -> Carry:
     """`jax.lax.while_loop`, which unlike the original can be differentiated in reverse mode.
@@ -127,7 +129,7 @@ def fori_loop_with_disk_residuals(
     segment_length: int | None = None,
     memory: int | str | None = None,
     compression: str | None = None,
-    progress: bool = False,
+    progress: ProgressLike = False,
     sample_every: int | None = None,
 ) -> Carry:
     """`jax.lax.fori_loop`, which can be differentiated in reverse mode even with traced bounds.
@@ -151,7 +153,7 @@ def plan(
     segment_length: int | None = None,
     memory: int | str | None = None,
     compression: str | None = None,
-    progress: bool = False,
+    progress: ProgressLike = False,
     sample_every: int | None = None,
 ) -> Plan:
     """Return what the gradient of `scan_with_disk_residuals` will do, without running it.

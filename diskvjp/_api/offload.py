@@ -13,7 +13,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr
 
 from .._ad.convert import as_plain_jax
 from .._bridge.choice import StoreLike
-from .._loop.options import Options, check_options
+from .._loop.options import Options, ProgressLike, check_options
 from .._planner import DEFAULT_MEMORY_BYTES
 from .._rewrite.choice import Decision, take_loops
 from .._rewrite.growth import RETURNED, growing_arrays
@@ -57,7 +57,7 @@ def offload(
     segment_length: int | None = None,
     memory: int | str | None = None,
     compression: str | None = None,
-    progress: bool = False,
+    progress: ProgressLike = False,
     sample_every: int | None = None,
 ) -> F:
     """Return `fun`, rewritten so that its gradient's memory does not grow with its loops' steps.

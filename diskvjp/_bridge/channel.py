@@ -142,6 +142,20 @@ def on_sweep(method: Callable[..., Sequence[Any] | None], *fixed: Any) -> HostFu
     return function
 
 
+def abandoning_on_error(function: HostFunction) -> HostFunction:
+    """Return a host function of `(shard, token, ...)` whose failure ends the token's sweep."""
+
+    def guarded(shard: np.ndarray, token: np.ndarray, *args: np.ndarray) -> Sequence[Any]:
+        try:
+            return function(shard, token, *args)
+        except BaseException:
+            if found := _sweeps.pop(int(token), None):
+                found[0].abandon()
+            raise
+
+    return guarded
+
+
 def _abandon_interrupted_sweeps() -> None:
     for token, (sweep, thread) in list(_sweeps.items()):
         if thread == threading.get_ident():

@@ -35,7 +35,6 @@ class HostSweep:
     rows: int  # How many steps' rows a full record holds. A carry counts as one row.
     total_rows: int | None  # Those of all records, if that is known.
     local_shards: int  # How many devices of this process each write such a run.
-    progress: bool
     report: Callable[..., None]  # Is given what a backward sweep found when it checked itself.
     site: Site
     in_order: bool = False  # It reads first to last, and leaves the records for others.
@@ -52,7 +51,6 @@ class HostSweep:
         self._prefetch = Prefetch(1 if self.in_order else -1)
         self._kept_as: Hashable = None
         self._loss: str | None = None
-        self._bar: Any = None
         self._is_dead = not self.ticket.any()  # No lane wants a gradient, so zeros will do.
         self._has_had_run = bool(self.ticket[..., 0].any())
         self._has_looked = self._has_replayed = False
@@ -66,7 +64,6 @@ class HostSweep:
         if rows < self.rows:
             arrays = tuple(array[: len(array) * int(rows) // self.rows] for array in arrays)
         self._runs.write(self._run, int(index), arrays)
-        self._advance_bar()
 
     def finish(self) -> Sequence[Any]:
         assert self._run is not None
@@ -118,14 +115,10 @@ class HostSweep:
             named_by=self._number,
         )
         self._is_dead = False
-        self._show_bar(
-            "replay" if self._has_replayed else "forward", rows and -(-rows // self.rows)
-        )
 
     def turn(self, segments: np.ndarray) -> None:
         if self._run and self._kept_as and self._has_replayed:
             self._runs.offer(self._run)
-        self._show_bar("tangent" if self.in_order else "backward", int(segments))
 
     def get(self, index: np.ndarray) -> Sequence[Any]:
         """Answer `index + 1` and the record, or 0 and zeros. A stale flag could pass for true."""
@@ -133,7 +126,6 @@ class HostSweep:
         if self._run is not None:
             found = self._runs.read(self._run, self._prefetch, int(index))
             if not isinstance(found, str):
-                self._advance_bar()
                 return echo, *map(_padded, found, leaves)
             self._loss = found
         return echo if self._is_dead else np.uint32(0), *(np.zeros(*leaf) for leaf in leaves)
@@ -148,13 +140,11 @@ class HostSweep:
 
     def abandon(self) -> None:
         """Give up the sweep, after an error that tells the user why."""
-        self._show_bar(None)
         self._runs.stop_replaying(self._kept_as)
         self._release(damaged=True, quietly=True)
 
     def _end(self) -> None:
         self.is_over = True
-        self._show_bar(None)
         self._release()
         self._store.warn_of_failures()
 
@@ -171,21 +161,6 @@ class HostSweep:
             f"there is no gradient: {cause}. Check the store's space, quota and health, or choose "
             f"another, and call again. To write less, use {WRITE_LESS}."
         )
-
-    def _show_bar(self, title: str | None, segments: int | None = None) -> None:
-        if self._bar is not None:
-            self._bar = self._bar.close()
-        if title and self.progress and self.shard == 0:
-            from tqdm.auto import tqdm
-
-            self._bar = tqdm(desc=title, total=segments, unit="segment")
-
-    def _advance_bar(self) -> None:
-        if (bar := self._bar) is not None:
-            if seconds := bar.format_dict["elapsed"]:
-                rate = (bar.n + 1) * self.layout.size_bytes / seconds
-                bar.set_postfix_str(f"{rate / 1e6:.1f} MB/s", refresh=False)
-            bar.update()
 
 
 def ticket_for(store_id: int, run_number: int, lanes: tuple[int, ...]) -> np.ndarray:

@@ -179,5 +179,3 @@ class ResumableSweep(HostSweep):
             missing = round((rows - kept * self.rows) * row_bytes)
             self._job.check_fits(round(rows * row_bytes), missing, self._store.saved.live_bytes())
         self._job.io.count(replays=self._has_replayed)
-        title = "replay" if self._has_replayed else "forward"
-        self._show_bar(title, rows and -(-rows // self.rows) - kept)

@@ -3,6 +3,7 @@
 import dataclasses
 import numbers
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,6 +12,18 @@ from .._bridge.choice import Choice, StoreLike, choose_store
 from .._bridge.lossy import check_compression
 from .._planner import STRATEGIES
 from .._sizes import parse_size
+
+ProgressLike = bool | Callable[[str, int, int | None], object]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Reporter:
+    """The user's function for `progress`, which options can hold even if it has no hash."""
+
+    function: Callable[[str, int, int | None], object] = dataclasses.field(hash=False)
+
+    def __call__(self, sweep: str, done: int, total: int | None) -> None:
+        self.function(sweep, done, total)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +42,7 @@ class Options:
     segment_length: int | None
     memory_bytes: int | None
     compression: str | None
-    progress: bool
+    progress: ProgressLike
     x64: bool
     sample_every: int | None = None
     is_marked: bool = False
@@ -44,7 +57,7 @@ def check_options(
     segment_length: Any = None,
     memory: int | str | None = None,
     compression: str | None = None,
-    progress: bool = False,
+    progress: ProgressLike = False,
     sample_every: Any = None,
 ) -> Options:
     if strategy not in STRATEGIES:
@@ -73,7 +86,7 @@ def check_options(
         segment_length,
         None if memory is None else parse_size(memory, "memory"),
         compression,
-        bool(progress),
+        _Reporter(progress) if callable(progress) else bool(progress),
         bool(jax.enable_x64.value),
         sample_every and int(sample_every),
     )

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from .._bridge.channel import Token
 from .._bridge.points import Points
@@ -89,5 +90,6 @@ def sweep(
 
 
 def sweep_without_store(course: Course[State], ports: Sequence[Port], state: State) -> State:
-    """Sweep with ports that need no token, and save no points."""
-    return sweep(course, ports, Points(), jnp.uint32(0), state)[1]
+    """Sweep with a token that names no run, and save no points."""
+    token, state = sweep(course, ports, Points(), jnp.uint32(0), state)
+    return lax.optimization_barrier((token, state))[1]  # JAX drops calls whose token is not used.

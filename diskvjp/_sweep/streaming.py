@@ -13,6 +13,7 @@ from .._tracing.jaxprs import all_equations
 from .._tracing.op import target_platform
 from .courses import ForwardCourse
 from .driver import sweep_without_store
+from .ports.progress import Progress
 from .ports.reads import StreamReads
 from .ports.writes import StreamWrites
 from .stepper import Stepper
@@ -28,7 +29,11 @@ def run_in_windows(loop: Loop, args: Inputs) -> Outputs:
     step = dataclasses.replace(windows.step, out_types=Taped(carry, ys, residuals=()))
     stepper = Stepper(loop, args, args.consts, target_platform(), most_in_a_trip=length)
     course = ForwardCourse(stepper, step, length, jnp.int32(loop.length))
-    ports = StreamReads(windows, args, length, [step.in_types[0].xs]), StreamWrites(windows)
+    ports = (
+        Progress(loop, "forward", loop.length),
+        StreamReads(windows, args, length, [step.in_types[0].xs]),
+        StreamWrites(windows),
+    )
     state = sweep_without_store(course, ports, stepper.start(step, args.carry))
     return Outputs(state.carry, state.ys)
 

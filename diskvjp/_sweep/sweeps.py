@@ -51,6 +51,7 @@ from .carries import Carries
 from .courses import Accompanying, AlongsideCourse, BackwardCourse, ForwardCourse, Reading
 from .drift import seal_words
 from .driver import Index, Port, Segment, sweep, sweep_without_store
+from .ports.progress import Progress
 from .ports.reads import StreamReads
 from .ports.records import RecordReads, RecordWrites, open_channel
 from .ports.snapshots import Resuming, is_resumable
@@ -130,7 +131,8 @@ class Sweeps:
         step = self._parts.first_run(self._strategy.recording_step(), wanted_ys, self._again)
         course, first = self._from_the_start(self._stepper, step)
         points = self._resuming.forward(wanted_ys, writes=not self._again)
-        token, last = self._record(course, points, self._channel.start(), first)
+        progress = self._progress("forward", self._loop.length)
+        token, last = self._record(course, progress, points, self._channel.start(), first)
         return self._results(last, self._channel.finish(token))
 
     def forward_nested(
@@ -150,11 +152,12 @@ class Sweeps:
         stepper = dataclasses.replace(self._stepper, given=if_logged_whole(given))
         course, first = self._from_the_start(stepper, step)
         first = first._replace(log=zeros(script.log_types))
+        progress = self._progress("forward", self._loop.length)
         if records:
-            token, last = self._record(course, Points(), self._channel.start(), first)
+            token, last = self._record(course, progress, Points(), self._channel.start(), first)
             ticket = self._channel.finish(token)
         else:
-            ports = self._reads(step.in_types[0].xs), StreamWrites(self._parts.windows)
+            ports = progress, self._reads(step.in_types[0].xs), StreamWrites(self._parts.windows)
             last = sweep_without_store(course, ports, first)
             ticket = jnp.broadcast_to(NO_RUN, (*self._lanes, len(NO_RUN)))
         return self._results(last, ticket), Trips(last.trips, last.log)
@@ -177,7 +180,8 @@ class Sweeps:
         back = Outputs(cotangents.carry, zeros(loop.stack(step.out_types.ys)))
         if self._in_order and strategy.is_linear_map_free:
             first = Accompanying(jnp.int32(0), keep(self._args.carry, self._parts.needed), back)
-            return sweep_without_store(AlongsideCourse(strategy, undo, steps), [reads], first).back
+            ports = Progress(loop, "forward", steps), reads
+            return sweep_without_store(AlongsideCourse(strategy, undo, steps), ports, first).back
 
         course = BackwardCourse(strategy, undo, steps, self._in_order)
         undoing = Undoing(back, strategy.first_check(receipt.seal))
@@ -204,9 +208,10 @@ class Sweeps:
         return fill(Outputs(last.carry, last.ys), unchanged), Receipt(ticket, last.trips, seal)
 
     def _record(
-        self, course: ForwardCourse, points: Points, token: Token, first: Stepping
+        self, course: ForwardCourse, progress: Port, points: Points, token: Token, first: Stepping
     ) -> tuple[Token, Stepping]:
         ports = (
+            progress,
             RecordWrites(self._channel, self._strategy),
             self._reads(course.step.in_types[0].xs),
             StreamWrites(self._parts.windows),
@@ -228,7 +233,9 @@ class Sweeps:
     ) -> Reading:
         channel = self._channel
         example = self._example_record() if channel.wants_example else None
-        ports = RecordReads(channel, self._strategy, example), reads
+        name, reverse = ("forward", False) if self._in_order else ("backward", True)
+        progress = self._progress(name, course.steps, reverse)
+        ports = progress, RecordReads(channel, self._strategy, example), reads
 
         def attempt(attempts: _Attempts) -> _Attempts:
             """Undo segments until one is lost. The host raises if that happens too often."""
@@ -260,7 +267,8 @@ class Sweeps:
     def _replay(self, token: Token, steps: Index) -> Token:
         token = self._channel.restart(token, jnp.asarray(self._strategy.rows_for(steps)))
         course = self._replaying(steps)
-        return self._record(course, self._resuming.replay(), token, self._first(course.step))[0]
+        progress, points = self._progress("replay", steps), self._resuming.replay()
+        return self._record(course, progress, points, token, self._first(course.step))[0]
 
     def _example_record(self) -> Tree:
         """Return a record for XLA to infer shardings from. Its values are never computed."""
@@ -278,6 +286,10 @@ class Sweeps:
 
     def _first(self, step: Staged) -> Stepping:
         return self._stepper.start(step, keep(self._args.carry, self._parts.needed))
+
+    def _progress(self, name: str, steps: Index | int | None, reverse: bool = False) -> Port:
+        record_bytes = self._channel.record_type.layout.size_bytes
+        return Progress(self._loop, name, steps, reverse, record_bytes)
 
     def _reads(self, *readers: Tree) -> Port:
         return StreamReads(self._parts.windows, self._args, self._segment_length, readers)

@@ -66,7 +66,6 @@ def open_channel(
         rows=strategy.full_rows,
         total_rows=loop.length and strategy.rows_for(loop.length),
         local_shards=local_shards(loop),
-        progress=loop.options.progress,
         report=reporter_for(loop, strategy.parts, strategy.plan),
         in_order=in_order,
     )
