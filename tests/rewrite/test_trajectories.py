@@ -232,6 +232,7 @@ def picked(ys, rows, mode):
 
 
 @pytest.mark.parametrize("mode", ["promise_in_bounds", "clip", "fill"])
+@pytest.mark.half_slow
 def test_a_frame_picked_out_of_range_has_the_derivatives_of_its_mode(mode, store):
     def loss(p, rows):
         ys = rollout(p)
@@ -329,6 +330,7 @@ WEIGHTS_IN_TIME = {
 
 
 @pytest.mark.parametrize("name", WEIGHTS_IN_TIME)
+@pytest.mark.half_slow
 def test_a_step_touches_only_its_own_rows_of_long_weights(name, store):
     """Otherwise the time would go with the square of the steps."""
     loss = lambda w: ((rollout(w[0], length=2 * len(w)) * WEIGHTS_IN_TIME[name](w))[5:] ** 2).sum()
