@@ -23,10 +23,15 @@ Array = jax.Array
 
 
 class Reading(NamedTuple):
-    """A clock's part of the carry."""
+    """A clock's part of the carry.
+
+    `length` never changes, which XLA sees only in a sweep that starts from the constant. There it
+    multiplies by the reciprocal, and in one that starts from a record it divides.
+    """
 
     time: Array
     steps: Array
+    length: Array
     events: Array
     paid: Array
 
@@ -46,14 +51,18 @@ class Clock:
         self.times = jnp.linspace(self.period, self.count * self.period, self.count)
 
     def start(self) -> Reading:
-        return Reading(jnp.zeros(()), jnp.int32(0), jnp.int32(0), 0 * self.price)
+        length = jnp.asarray(max(self.length, 1), float)
+        return Reading(jnp.zeros(()), jnp.int32(0), length, jnp.int32(0), 0 * self.price)
 
     def tick(self, before: Reading) -> Reading:
-        time = _TELLINGS[self.telling](self, before.time, before.steps + 1)
+        steps = before.steps + 1
+        time = _TELLINGS[self.telling](self, before, steps.astype(float))
         due = _FINDINGS[self.finding](self, time, before.events)
         events = jnp.minimum(due.astype(jnp.int32), self.count)
         paid = before.paid + (events - before.events) * self.price
-        return Reading(time, before.steps + 1, events, paid)
+        # Passed on as it is, JAX would take it out of the carry.
+        length = lax.select(steps > 0, before.length, before.length)
+        return Reading(time, steps, length, events, paid)
 
     def settle(self, last: Reading) -> Array:
         """Return the price, as the mean of what was paid for all events."""
@@ -78,12 +87,13 @@ def _in_scan(clock: Clock, time: Array, events: Array) -> Array:
 
 
 _TELLINGS: dict[str, Callable] = {
-    "sum": lambda clock, time, steps: time + clock.dt,
-    "product": lambda clock, time, steps: steps.astype(time.dtype) * clock.dt,
-    "share": lambda clock, time, steps: (
-        steps.astype(time.dtype) / max(clock.length, 1) * (clock.length * clock.dt)
+    "sum": lambda clock, before, steps: before.time + clock.dt,
+    "product": lambda clock, before, steps: steps * clock.dt,
+    "halves": lambda clock, before, steps: (steps - 0.5) * clock.dt + clock.dt / 2,
+    "share": lambda clock, before, steps: steps / before.length * (clock.length * clock.dt),
+    "sum of shares": lambda clock, before, steps: (
+        before.time + clock.length * clock.dt / before.length
     ),
-    "halves": lambda clock, time, steps: (steps.astype(time.dtype) - 0.5) * clock.dt + clock.dt / 2,
 }
 _FINDINGS: dict[str, Callable] = {
     "linspace": lambda clock, time, events: _next_of(clock.times, time, events),
@@ -101,7 +111,7 @@ _FINDINGS: dict[str, Callable] = {
 
 def clocks() -> st.SearchStrategy[tuple]:
     return st.tuples(
-        st.sampled_from(list(_TELLINGS)),
+        weighted(dict.fromkeys(_TELLINGS, 1) | {"share": 4}),
         weighted(dict.fromkeys(_FINDINGS, 1) | {"linspace": 3, "trip count": 3}),
         st.sampled_from([0.1, 0.05, 0.01, 0.3, 0.7]),
         st.sampled_from([1, 2, 4]),
