@@ -18,7 +18,7 @@ from ._saving.api import Handle, load, save
 from ._store import Stats, Store, open_store
 from ._streams.api import stream, write_stream
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Backend",
