@@ -1,6 +1,7 @@
 """Reads a source ahead of one place in a program, in whichever direction that is going."""
 
 import dataclasses
+import functools
 import itertools
 import math
 import os
@@ -162,33 +163,29 @@ class _Cursor:
         # Neighbours are read with one call, within which Zarr makes its requests side by side.
         for _, run in itertools.groupby(enumerate(new), lambda pair: pair[1] - pair[0]):
             blocks = weakref.WeakValueDictionary({index: found[index] for _, index in run})
-            reading = _shared.workers.submit(
-                _filler(self._source, blocks, self._dtype, self._limits)
-            )
+            arguments = self._source, self._array, blocks, self._dtype, self._limits
+            reading = _shared.workers.submit(functools.partial(_fill, *arguments))
             for block in blocks.values():
                 block.reading = reading
         return found
 
 
-def _filler(source: Source, blocks: Any, dtype: np.dtype[Any], limits: Limits) -> Any:
-    def fill() -> None:
-        if not (wanted := dict(blocks)):
-            return
-        indices = range(min(wanted), max(wanted) + 1)
-        for index, rows in zip(indices, source.read(indices, limits.patience_seconds)):
-            if block := wanted.get(index):
-                block.checksum = checksum_of(rows)
-                block.rows = _for_jax(rows, dtype, source)
-
-    return fill
+def _fill(source: Source, array: Array, blocks: Any, dtype: np.dtype[Any], limits: Limits) -> None:
+    """Read those of the blocks, which are held weakly, that some cursor still wants."""
+    if not (wanted := dict(blocks)):
+        return
+    indices = range(min(wanted), max(wanted) + 1)
+    for index, rows in zip(indices, source.read(array, indices, limits.patience_seconds)):
+        if block := wanted.get(index):
+            block.checksum, block.rows = checksum_of(rows), _for_jax(rows, dtype, array)
 
 
-def _for_jax(rows: np.ndarray, dtype: np.dtype[Any], source: Source) -> np.ndarray:
+def _for_jax(rows: np.ndarray, dtype: np.dtype[Any], array: Array) -> np.ndarray:
     try:
         return exactly(rows, dtype)
     except ValueError as error:
         raise StoreError(
-            f"The stream from {Array(source.raw).name} is read as {dtype}, since JAX's 64-bit "
+            f"The stream from {array.name} is read as {dtype}, since JAX's 64-bit "
             f"types are off, but {error}. Set jax_enable_x64, or store smaller numbers: for times, "
             "seconds since the first."
         ) from None

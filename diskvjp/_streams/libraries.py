@@ -344,6 +344,11 @@ class _NetCdf4(_Hdf5):
 class _Dask(Plain):
     """Its `dtype` is only a claim, and even an empty slice computes a chunk."""
 
+    def shape(self) -> tuple[int, ...]:
+        if np.isnan(self.array.shape).any():
+            raise ValueError("The dask array's shape is unknown. Call its compute_chunk_sizes().")
+        return super().shape()
+
     def beneath(self) -> list[Any]:
         layers = getattr(self.array.dask, "layers", {})
         originals = (layer for name, layer in layers.items() if str(name).startswith("original-"))
@@ -371,11 +376,13 @@ class _Xarray(_Library):
         return self.array.dims
 
     def has_dates(self, dimension: Any) -> bool:
-        return any(
-            each.dtype.kind == "M" or _is_since((each.encoding | each.attrs).get("units"))
-            for each in getattr(self.array, "coords", {}).values()
-            if each.dims == (dimension,)
-        )
+        def is_dates(coordinate: Any) -> bool:
+            if coordinate.dtype.kind == "O" and coordinate.size:  # Other calendars have objects.
+                return hasattr(coordinate[0].values.item(), "timetuple")
+            return coordinate.dtype.kind == "M" or _is_since(coordinate.attrs.get("units"))
+
+        coordinates = getattr(self.array, "coords", {}).values()
+        return any(is_dates(each) for each in coordinates if each.dims == (dimension,))
 
     def chunk_starts(self, axis: int, for_writing: bool) -> Sequence[int] | None:
         """The encoding has the file's chunks, whatever has been renamed, sliced or transposed."""

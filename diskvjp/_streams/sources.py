@@ -46,7 +46,7 @@ def next_tick() -> int:
 
 
 class Source:
-    """A region of an array of the user's, in blocks of rows. To keep it alive, hold `array` too.
+    """A region of an array of the user's, in blocks of rows. It holds the array only weakly.
 
     Attributes:
         axis: The array's axis of time, which comes first in all that follows.
@@ -107,15 +107,15 @@ class Source:
                 _, oldest = _recent.popitem(last=False)
                 held -= in_memory(oldest) if isinstance(oldest, np.ndarray) else 0
 
-    def read(self, blocks: range, patience_seconds: float) -> list[np.ndarray]:
-        """Return consecutive blocks, in memory of their own."""
+    def read(self, array: Array, blocks: range, patience_seconds: float) -> list[np.ndarray]:
+        """Return consecutive blocks of its `array`, in memory of their own."""
         edges = self.edges[blocks.start : blocks.stop + 1].tolist()
         # Not every library takes a negative step.
         forwards = [each if each.step > 0 else each[::-1] for each in self.region]
         index = [slice(each.start, each[-1] + 1 if each else 0, each.step) for each in forwards]
         index.insert(self.axis, slice(edges[0], edges[-1], 1))
         with self._reading:
-            rows = Array(self.raw).read(tuple(index), self.axis, self.dtype, patience_seconds)
+            rows = array.read(tuple(index), self.axis, self.dtype, patience_seconds)
         backwards = tuple(1 + at for at, each in enumerate(self.region) if each.step < 0)
         rows = np.ascontiguousarray(np.flip(rows, backwards))
         return np.split(rows, [edge - edges[0] for edge in edges[1:-1]])
@@ -138,8 +138,9 @@ class Source:
     def digest(self, tick: int, patience_seconds: float) -> bytes:
         """Return a hash of all the data, which does not depend on its chunks. It reads them all."""
         digest = xxhash.xxh3_128(repr((self.shape, self.dtype.str)).encode())
+        array = Array(self.raw)
         for block in range(self.block_count):
-            (rows,) = self.read(range(block, block + 1), patience_seconds)
+            (rows,) = self.read(array, range(block, block + 1), patience_seconds)
             digest.update(_bytes_of(rows))
             self.check(block, checksum_of(rows), tick)
         return digest.digest()

@@ -321,7 +321,7 @@ def test_chunks_that_are_too_long_for_memory_are_cut_with_a_warning():
 
 
 def shot(scan, p, cube, at):
-    return loss(scan, p, cube[:, at])[0]
+    return loss(scan, p, cube[:, at][5:, ::2])[0]
 
 
 def in_lanes(function):
@@ -395,6 +395,10 @@ def dated_netcdf(folder):
 TIME_LAST = {
     "xarray, by name": (lambda _: labelled(dims=("lat", "lon", "valid_time"))["v"], "valid_time"),
     "xarray, by dates": (lambda _: dated()["v"], "step"),
+    "xarray, without leap years": (
+        lambda _: dated().convert_calendar("noleap", "step")["v"],
+        "step",
+    ),
     "netCDF4, by dates": (dated_netcdf, "step"),
     "zarr": (lambda f: files.zarr_array(f, dimension_names=("lat", "lon", "Time")), "Time"),
     "tensorstore": (lambda f: files.in_tensorstore(f).label["lat", "lon", "t"], "t"),
