@@ -242,7 +242,7 @@ def _cuts_frames(eqn: JaxprEqn, in_loop: bool) -> bool:
     if name == "squeeze":
         return 0 not in eqn.params["dimensions"]
     before, after = shape_of(eqn.invars[0]), shape_of(eqn.outvars[0])
-    return before[1:] != after[1:] and not _is_few(after[0], before[0], in_loop)
+    return before[1:] != after[1:] and not _is_few(after[0], before[0], in_loop and name != "slice")
 
 
 def _region(eqn: JaxprEqn, view: View, *starts: Any) -> View:
