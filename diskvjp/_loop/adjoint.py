@@ -18,13 +18,15 @@ never an array: `0 * inf` in a part of `L` that no cotangent reaches would be a 
 import dataclasses
 import functools
 import warnings
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import JaxprEqn
 from jax.lax import scan
 
 from .._tracing import compat
+from .._tracing.graph import fixpoint
 from .._tracing.interpreter import flattened
 from .._tracing.jaxprs import all_equations, op_of
 from .._tracing.staged import Staged, memoized, stage
@@ -271,18 +273,11 @@ def reversed_adjoint(
     types, (back_types,) = adjoint.forward.types, back_step.in_types
     moving, linear = forward.inputs, backward.inputs._replace(consts=nothing_of(back_types.consts))
 
-    while True:
-        (pulled,) = back_step.reaches((backward.inputs,), given)
-        if (carry := fill(given.carry, pulled.carry)) == given.carry:
-            break
-        given = given._replace(carry=carry)
+    back_reads = lambda outputs: back_step.reaches((backward.inputs,), outputs)[0]
+    given, pulled = _read_in_any_step(back_reads, given)
     linear = keep(linear, pulled)
     wanted = Taped(nothing_of(types.carry), nothing_of(step.out_types.ys), pulled.consts)
-    while True:
-        (reached,) = step.reaches((moving,), wanted)
-        if (carry := fill(wanted.carry, reached.carry)) == wanted.carry:
-            break
-        wanted = wanted._replace(carry=carry)
+    _, reached = _read_in_any_step(lambda outputs: step.reaches((moving,), outputs)[0], wanted)
     pull_types = cotangent_types(keep(back_step.out_types, given))
     own_types = cotangent_types(keep(types, reached))
 
@@ -325,6 +320,15 @@ def reversed_adjoint(
     loop = adjoint.forward.muted().with_step(stage(new_forward, new_types), own)
     new_back_types = Inputs(new_types, (back_types.carry, own_types.carry, own_types.consts), ())
     return _paired(loop, stage(new_backward, new_back_types))
+
+
+def _read_in_any_step(reads: Callable[[Any], Inputs], outputs: Any) -> tuple[Any, Inputs]:
+    """Add to a step's outputs the leaves of the carry that they read. Return all they read too."""
+    reads = functools.cache(reads)
+    outputs = fixpoint(
+        lambda some: some._replace(carry=fill(some.carry, reads(some).carry)), outputs
+    )
+    return outputs, reads(outputs)
 
 
 def reverse_in_memory(adjoint: Adjoint, both: Tree, moving: Mask, pull: Outputs) -> Tree:

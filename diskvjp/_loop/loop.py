@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.lax import scan, select, while_loop
 
+from .._tracing.graph import fixpoint
 from .._tracing.interpreter import flattened
 from .._tracing.staged import Axis, Staged, leading_axes, memoized, stage
 from .._tracing.traits import Traits, traits_of
@@ -139,12 +140,9 @@ class Loop:
 
 def spread(reach: Callable[[Inputs], Any], marked: Inputs) -> tuple[Inputs, Any]:
     """Mark the carry's leaves that marked inputs reach in any number of steps."""
-    while True:
-        reached = reach(marked)
-        carry = fill(marked.carry, reached.carry)
-        if carry == marked.carry:
-            return marked, reached._replace(carry=carry)
-        marked = marked._replace(carry=carry)
+    reach = functools.cache(reach)
+    marked = fixpoint(lambda some: some._replace(carry=fill(some.carry, reach(some).carry)), marked)
+    return marked, reach(marked)._replace(carry=marked.carry)
 
 
 @memoized

@@ -18,6 +18,7 @@ from .._loop.loop import Loop, write_only
 from .._step.parts import tuned_parts
 from .._step.undo import undo_step
 from .._tracing import compat
+from .._tracing.graph import producers
 from .._tracing.jaxprs import inner_jaxprs, op_of, variables
 from .._tracing.primitives import FUSIBLE, MOVES, REDUCTIONS
 from .._tracing.staged import Staged, memoized
@@ -47,7 +48,9 @@ def footprint_of(loop: Loop, platform: str, budget_bytes: float) -> Footprint:
     # the loop only fills is one of its outputs.
     carries = 4 * share(drop(carry, write_only(parts.step))) + _COUNTERS_BYTES
     hoist = parts.hoist.jaxpr
-    hoisted = share([var.aval for var in set(variables(hoist.outvars)) & _made(hoist)])
+    hoisted = share(
+        [var.aval for var in set(variables(hoist.outvars)) & set(producers(hoist.eqns))]
+    )
 
     steps = [(parts.step, 1 / devices)]
     adjoint = loop.gradient()
@@ -111,7 +114,7 @@ def _unfused(jaxpr: Jaxpr) -> set[Var]:
             found.update(eqn.outvars)
         if name not in (*FUSIBLE, *REDUCTIONS, "optimization_barrier", "dynamic_update_slice"):
             found.update(variables(eqn.invars))
-    return found & _made(jaxpr)
+    return found.intersection(producers(jaxpr.eqns))
 
 
 def _inner_bytes(eqn: JaxprEqn, measure: Callable[[Jaxpr], int]) -> int:
@@ -119,10 +122,6 @@ def _inner_bytes(eqn: JaxprEqn, measure: Callable[[Jaxpr], int]) -> int:
         return op.working_bytes()
     carried = _bytes(eqn.outvars[: loop.carry]) if (loop := compat.as_loop(eqn)) else 0
     return carried + max(map(measure, inner_jaxprs(eqn)), default=0)
-
-
-def _made(jaxpr: Jaxpr) -> set[Var]:
-    return {var for eqn in jaxpr.eqns for var in eqn.outvars}
 
 
 def _bytes(some: Any) -> int:

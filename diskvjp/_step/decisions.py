@@ -30,6 +30,7 @@ from jax.extend.core import JaxprEqn
 from .._bridge.marks import retype
 from .._loop.adjoint import Taped
 from .._loop.loop import Inputs
+from .._tracing.graph import never
 from .._tracing.jaxprs import all_equations
 from .._tracing.staged import Staged, memoized, stage
 from .._tracing.trees import (
@@ -45,7 +46,7 @@ from .._tracing.trees import (
     stacked_types,
 )
 from .parts import Parts, carry_flags
-from .rounding import Reproducible, decides, never
+from .rounding import Reproducible, decides
 from .spots import OWN, Body, Given, Room, may_decide
 
 # One decision is recorded if it has at most this size in each lane, or this share of the carry.

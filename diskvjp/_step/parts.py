@@ -10,6 +10,7 @@ from .._loop.adjoint import Taped
 from .._loop.loop import Inputs, Loop
 from .._tracing import compat, jaxprs
 from .._tracing.cost import count_work
+from .._tracing.graph import fixpoint, producers
 from .._tracing.jaxprs import forwarded_inputs, variables
 from .._tracing.staged import Staged, memoized
 from .._tracing.trees import (
@@ -108,9 +109,8 @@ def take_apart(loop: Loop) -> Parts:
         out_types=whole.out_types._replace(residuals=stored_types),
     )
     step = step.without_dead_code()
-    needed = nothing_of(types.carry)
-    while (more := fill(needed, mask_of(_rerun(step, needed, True).in_types[0].carry))) != needed:
-        needed = more
+    also_read = lambda carry: fill(carry, mask_of(_rerun(step, carry, True).in_types[0].carry))
+    needed = fixpoint(also_read, nothing_of(types.carry))
     rebuild = Staged(
         rebuilding(jaxpr, [*free, *stored], residuals),
         whole.consts,
@@ -185,7 +185,7 @@ def _hoist(step: Staged, fixed: Inputs) -> tuple[Staged, Staged, set[Var]]:
         if not is_early or (_spreads(eqn) and eqn.outvars[0] in read):
             late.append(eqn)
             read |= dict.fromkeys(variables(eqn.invars))
-    made = {var for eqn in late for var in eqn.outvars}
+    made = producers(late)
     shared = tuple(var for var in read if var in constant and var not in made)
 
     types = lambda tree: jax.tree.map(lambda var: var.aval, tree)

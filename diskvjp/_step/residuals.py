@@ -20,6 +20,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from .._tracing.cost import operations_of
 from .._tracing.cuts import cheapest_cut
+from .._tracing.graph import producers
 from .._tracing.jaxprs import part_of, variables
 from .._tracing.primitives import FUSIBLE, MOVES, REDUCTIONS
 from .._tracing.trees import size_bytes
@@ -41,7 +42,7 @@ def values_to_store(jaxpr: Jaxpr, free: Iterable[Var], residuals: Sequence[Any])
     """Return the values from which, with the `free` inputs, cheap operations give the residuals."""
     at_hand = {*free, *jaxpr.constvars}
     wanted = [var for var in variables(residuals) if var not in at_hand]
-    makers = {var: eqn for eqn in jaxpr.eqns if is_cheap(eqn) for var in eqn.outvars}
+    makers = producers(filter(is_cheap, jaxpr.eqns))
     keeping: dict[Var, float] = {}
     passing: dict[Var, float] = {}
     edges, waiting = [], list(wanted)
@@ -56,8 +57,7 @@ def values_to_store(jaxpr: Jaxpr, free: Iterable[Var], residuals: Sequence[Any])
             edges += [(operand, var) for operand in operands]
             waiting += operands
     cut = cheapest_cut(keeping, passing, edges, wanted)
-    made = (var for eqn in jaxpr.eqns for var in eqn.outvars)
-    return [var for var in (*jaxpr.invars, *made) if var in cut]
+    return [var for var in (*jaxpr.invars, *producers(jaxpr.eqns)) if var in cut]
 
 
 def rebuilding(jaxpr: Jaxpr, given: Sequence[Var], residuals: Sequence[Any]) -> Jaxpr:

@@ -10,7 +10,8 @@ depends on, and two things keep it the same.
 - A product that the code generator *contracts* with a sum rounds once, not twice. No barrier
   governs that: a small loop becomes one kernel, with other contractions, and a tape makes a loop
   large. So in a step that will be recomputed, a -0.0 that XLA cannot see is added to each such
-  product. That changes no number, and contracted or not, the product is rounded before its sum.
+  product. That changes no number, and contracted or not, the product is rounded before its sum. It
+  costs one operation, where `_rewrite/rounded.py`, which has no such constant, needs three.
 
 A value that is tested for equality gets a barrier too. The derivative of a maximum finds it so, and
 is NaN if XLA has computed the elements twice, with different rounding.
@@ -30,6 +31,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from .._tracing import compat
 from .._tracing.barriers import with_barriers
+from .._tracing.graph import Chooser, fixpoint, making, never, producers, upstream
 from .._tracing.interpreter import flattened, interpret, staged_of
 from .._tracing.jaxprs import (
     all_equations,
@@ -92,14 +94,15 @@ class Reproducible:
     """
 
     zero: jax.Array
-    is_recorded: Callable[[JaxprEqn], bool]
+    is_recorded: Chooser
 
     def run(self, function: Staged, args: Tree, spine_outputs: Sequence[bool]) -> Tree:
         jaxpr = function.jaxpr
         spine = _spine(jaxpr, spine_outputs, self.is_recorded)
+        spine -= producers(filter(self.is_recorded, jaxpr.eqns)).keys()
         edge = _edge(jaxpr, spine, spine_outputs)
-        sums = [eqn for eqn in _makers(jaxpr, spine).values() if eqn.primitive.name in _SUMS]
-        terms = _rounded((var for eqn in sums for var in eqn.invars), _makers(jaxpr), _EXACT)
+        sums = [eqn for eqn in making(jaxpr.eqns, spine) if eqn.primitive.name in _SUMS]
+        terms = _rounded((var for eqn in sums for var in eqn.invars), producers(jaxpr.eqns), _EXACT)
         products = {var for var, eqn in terms.items() if _may_end_in_a_product(eqn)}
 
         def rule(eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
@@ -139,10 +142,6 @@ class Reproducible:
         return compat.with_weak_type(value + zero, jax.typeof(value).weak_type)
 
 
-def never(_: JaxprEqn) -> bool:
-    return False
-
-
 def _is_a_plain_loop(eqn: JaxprEqn) -> bool:
     """Return whether it is a disk loop that runs as the `lax` loop."""
     op = op_of(eqn) and op_of(eqn).innermost
@@ -160,43 +159,32 @@ def _holds_code(eqn: JaxprEqn) -> bool:
     return is_holder and not stops_by_lane(eqn) and not uses_refs(eqn)
 
 
-def _spine(
-    jaxpr: Jaxpr, outputs: Sequence[bool], ends_at: Callable[[JaxprEqn], bool] = never
-) -> set[Var]:
-    spine = set(variables(itertools.compress(jaxpr.outvars, outputs)))
-    for eqn in reversed(jaxpr.eqns):
-        if ends_at(eqn):
-            spine.difference_update(eqn.outvars)
-        elif spine.intersection(eqn.outvars):
-            spine.update(variables(eqn.invars))
-    return spine
+def _spine(jaxpr: Jaxpr, outputs: Sequence[bool], stops_at: Chooser = never) -> set[Var]:
+    return upstream(jaxpr.eqns, itertools.compress(jaxpr.outvars, outputs), stops_at)
 
 
 def _through_trips(loop: compat.LoopEquation, outputs: list[bool]) -> list[bool]:
     """Return the results of a loop's body on which some of the loop's own depend."""
     body, first = loop.body.jaxpr, loop.consts - loop.cond_consts
+
+    def also_read(flags: list[bool], read: set[Var], carry: Sequence[Var]) -> list[bool]:
+        return [flag or var in read for flag, var in zip(flags, carry)] + flags[loop.carry :]
+
     if loop.cond is not None:
-        tested = _spine(loop.cond.jaxpr, [True])
-        carry = loop.cond.jaxpr.invars[loop.cond_consts :]
-        outputs = [flag or var in tested for flag, var in zip(outputs, carry, strict=True)]
-    while True:
-        spine, carry = _spine(body, outputs), body.invars[first : first + loop.carry]
-        more = [flag or var in spine for flag, var in zip(outputs, carry)] + outputs[loop.carry :]
-        if more == outputs:
-            return outputs
-        outputs = more
-
-
-def _makers(jaxpr: Jaxpr, among: Container[Var] | None = None) -> dict[Var, JaxprEqn]:
-    made = ((var, eqn) for eqn in jaxpr.eqns for var in eqn.outvars)
-    return {var: eqn for var, eqn in made if among is None or var in among}
+        cond = loop.cond.jaxpr
+        outputs = also_read(outputs, _spine(cond, [True]), cond.invars[loop.cond_consts :])
+    carry = body.invars[first : first + loop.carry]
+    return fixpoint(lambda flags: also_read(flags, _spine(body, flags), carry), outputs)
 
 
 def _edge(jaxpr: Jaxpr, spine: set[Var], spine_outputs: Sequence[bool]) -> set[Var]:
     aside = [var for var, flag in zip(jaxpr.outvars, spine_outputs, strict=True) if not flag]
     aside += [var for eqn in jaxpr.eqns if spine.isdisjoint(eqn.outvars) for var in eqn.invars]
     compared = (var for eqn in jaxpr.eqns if eqn.primitive.name == "eq" for var in eqn.invars)
-    return {*_rounded(aside, _makers(jaxpr, spine)), *_rounded(compared, _makers(jaxpr))}
+    return {
+        *_rounded(aside, producers(making(jaxpr.eqns, spine))),
+        *_rounded(compared, producers(jaxpr.eqns)),
+    }
 
 
 def _rounded(

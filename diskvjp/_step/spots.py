@@ -6,6 +6,7 @@ given, and its own where it was given none.
 """
 
 import abc
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from jax.lax import scan, while_loop
 
 from .._bridge.marks import retype
 from .._tracing import compat
+from .._tracing.graph import downstream
 from .._tracing.interpreter import Values, flattened, staged_of
 from .._tracing.jaxprs import all_equations, inner_jaxprs, op_of, uses_refs, variables
 from .._tracing.staged import Staged
@@ -80,13 +82,11 @@ class Body:
     def __init__(self, function: Staged, varying: Sequence[bool], room: Room) -> None:
         self._function, jaxpr = function, function.jaxpr
         self._spots: dict[int, _Spot] = {}
-        reached = {var for var, flag in zip(jaxpr.invars, varying, strict=True) if flag}
+        reached = downstream(jaxpr.eqns, itertools.compress(jaxpr.invars, varying))
         for at, eqn in enumerate(jaxpr.eqns):
             flags = [isinstance(var, Var) and var in reached for var in eqn.invars]
-            if any(flags):
-                reached.update(eqn.outvars)
-                if spot := _spot_of(eqn, flags, room):
-                    self._spots[at] = spot
+            if any(flags) and (spot := _spot_of(eqn, flags, room)):
+                self._spots[at] = spot
         self.types = tuple(spot.types for spot in self._spots.values())
 
     @classmethod

@@ -18,6 +18,7 @@ from .._loop.loop import Inputs, Loop
 from .._streams.cursors import Limits
 from .._streams.ops import Delivery, Put, PutWindow, Rows, is_op, moves_frames
 from .._tracing import compat, jaxprs
+from .._tracing.graph import downstream, making, upstream
 from .._tracing.interpreter import flattened
 from .._tracing.jaxprs import all_equations, op_of, variables
 from .._tracing.primitives import FUSIBLE, REDUCTIONS
@@ -177,17 +178,9 @@ def with_store_limits(step: Staged, loop: Loop) -> Staged:
 
 def _decisions_behind(jaxpr: Jaxpr, reads: list[JaxprEqn], inputs: Inputs) -> list[JaxprEqn]:
     """Return the equations by which a step makes the rows of these reads from floats."""
-    varying = set(jax.tree.leaves((inputs.carry, inputs.xs)))
-    for eqn in jaxpr.eqns:
-        if varying.intersection(variables(eqn.invars)):
-            varying.update(eqn.outvars)
-    behind, found = set(variables(eqn.invars[1] for eqn in reads)), []
-    for eqn in reversed(jaxpr.eqns):
-        if behind.intersection(eqn.outvars):
-            behind.update(variables(eqn.invars))
-            if decides(eqn) and len(eqn.outvars) == 1 and eqn.outvars[0] in varying:
-                found.append(eqn)
-    return found
+    varying = downstream(jaxpr.eqns, jax.tree.leaves((inputs.carry, inputs.xs)))
+    behind = upstream(jaxpr.eqns, (eqn.invars[1] for eqn in reads))
+    return [e for e in making(jaxpr.eqns, varying & behind) if decides(e) and len(e.outvars) == 1]
 
 
 def _increment(jaxpr: Jaxpr, before: Var, after: Any) -> int | None:

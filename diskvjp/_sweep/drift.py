@@ -25,6 +25,7 @@ from .._loop.loop import Inputs, Loop
 from .._planner import Plan
 from .._step.parts import Parts
 from .._tracing import compat
+from .._tracing.graph import producers
 from .._tracing.trees import Tree, aligned, keep, to_physical
 from .driver import Segment
 
@@ -192,7 +193,7 @@ def reporter_for(loop: Loop, parts: Parts, plan: Plan) -> Callable[..., None]:
 def _leaf_names(loop: Loop, parts: Parts) -> Tree:
     """Name each leaf of the carry as the user's step does, and by the line that computes it."""
     jaxpr = parts.step.jaxpr
-    makers = {var: eqn for eqn in jaxpr.eqns for var in eqn.outvars}
+    makers = producers(jaxpr.eqns)
     results = jax.tree.unflatten(jax.tree.structure(parts.step.out_types), jaxpr.outvars).carry
     types, structure = jax.tree.flatten(loop.types.carry)
     names = []

@@ -20,7 +20,7 @@ T = TypeVar("T")
 Index = jax.Array
 
 
-class _Point(NamedTuple):
+class _Checkpoint(NamedTuple):
     """The carry at the start of a block."""
 
     block: Index
@@ -37,7 +37,7 @@ class Revolve:
         self._reach = jnp.array(table, np.int32)
 
     def empty_stack(self, carry_types: Tree) -> Tree:
-        return _Point(
+        return _Checkpoint(
             jnp.zeros(self._slots, np.int32), zeros(stacked_types(carry_types, self._slots))
         )
 
@@ -59,12 +59,12 @@ class Revolve:
             top, stack, state = loop
             goal = blocks - 1 - done
 
-            def hop(climb: tuple[Index, Tree, _Point]) -> tuple[Index, Tree, _Point]:
+            def hop(climb: tuple[Index, Tree, _Checkpoint]) -> tuple[Index, Tree, _Checkpoint]:
                 top, stack, here = climb
                 # The first hop writes what is there already, which spares a branch.
                 stack = set_row(stack, top, here)
                 block = here.block + self._stride(goal + 1 - here.block, self._slots - top)
-                there = _Point(block, advance(here.carry, here.block, block))
+                there = _Checkpoint(block, advance(here.carry, here.block, block))
                 return top + (block < goal).astype(np.int32), stack, there
 
             top -= (get_row(stack.block, top) > goal).astype(np.int32)
@@ -73,7 +73,7 @@ class Revolve:
             return top, stack, undo(here.carry, goal, state)
 
         zero = jnp.int32(0)
-        stack = set_row(stack, zero, _Point(zero, carry))
+        stack = set_row(stack, zero, _Checkpoint(zero, carry))
         _, stack, state = fori_loop(zero, blocks, visit_one, (zero, stack, state))
         return state, stack
 
