@@ -23,6 +23,7 @@ from jax.interpreters import ad, batching, mlir
 
 from .._tracing import compat
 from .._tracing.compat import Kind
+from .._tracing.graph import fixpoint
 from .._tracing.jaxprs import op_of, variables
 from .._tracing.primitives import IDENTITIES, MOVES
 from .._tracing.staged import Staged
@@ -150,12 +151,13 @@ def _fields_of(eqn: JaxprEqn, flags: list[bool]) -> list[bool]:
 
 def _settled(loop: compat.LoopEquation, flags: list[bool]) -> list[bool]:
     """Return which of an inner scan's arguments are fields in any of its steps."""
-    while True:
+
+    def after_a_step(flags: list[bool]) -> list[bool]:
         consts, carry, xs = loop.group(flags)
         after = _fields_after(loop.body.jaxpr, flags)
-        if (more := [*consts, *(a or b for a, b in zip(carry, after)), *xs]) == flags:
-            return flags
-        flags = more
+        return [*consts, *(a or b for a, b in zip(carry, after)), *xs]
+
+    return fixpoint(after_a_step, flags)
 
 
 def _run(closed: ClosedJaxpr, args: Sequence[_Value]) -> list[_Value]:

@@ -16,6 +16,7 @@ from jax.lax import scan
 from .._streams.ops import Rows, Whole, is_op
 from .._tracing import compat
 from .._tracing.compat import Kind
+from .._tracing.graph import downstream
 from .._tracing.interpreter import inlined, jvp_of, staged_of
 from .._tracing.jaxprs import all_equations, op_of, variables
 from .._tracing.primitives import EXACT, FUSIBLE, REDUCTIONS
@@ -299,12 +300,8 @@ def is_large(var: Any, axis: int = 0, rows_per_step: int = 1) -> bool:
 
 def _reached_from(streams: set[Var], jaxpr: Jaxpr) -> set[Var]:
     """Return the streams, and what is computed from them other than by a loop with a carry."""
-    found = set(streams)
-    for eqn in jaxpr.eqns if streams else ():
-        reads_one = not found.isdisjoint(variables(eqn.invars))
-        if reads_one and not getattr(compat.as_loop(eqn), "carry", 0):
-            found.update(eqn.outvars)
-    return found
+    has_carry = lambda eqn: getattr(compat.as_loop(eqn), "carry", 0)
+    return downstream(jaxpr.eqns, streams, stops_at=has_carry)
 
 
 def steps_of(wanted: Iterable[Frames]) -> list[Frames]:

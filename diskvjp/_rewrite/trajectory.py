@@ -8,6 +8,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from .._tracing import compat
 from .._tracing.compat import Kind
+from .._tracing.graph import downstream, producers
 from .._tracing.jaxprs import variables
 from .._tracing.primitives import REDUCTIONS
 from .axes import shape_of
@@ -139,14 +140,9 @@ class Trajectory:
 
 def late_variables(jaxpr: Jaxpr, *loops: JaxprEqn) -> set[Var]:
     """Return what depends on the loops, or on an effect that must come after the first of them."""
-    late: set[Var] = set()
-    has_begun = False
-    for eqn in jaxpr.eqns:
-        is_loop = any(eqn is loop for loop in loops)
-        has_begun = has_begun or is_loop
-        if is_loop or (has_begun and eqn.effects) or late.intersection(variables(eqn.invars)):
-            late.update(eqn.outvars)
-    return late
+    first = next(at for at, eqn in enumerate(jaxpr.eqns) if any(eqn is loop for loop in loops))
+    effects = [eqn for eqn in jaxpr.eqns[first:] if eqn.effects]
+    return downstream(jaxpr.eqns, producers([*loops, *effects]))
 
 
 def _tiling_after(eqn: JaxprEqn, operand: int, which: int, tiling: Tiling) -> Tiling | None:

@@ -11,6 +11,7 @@ from jax.lax import scan
 
 from .._ad.linearity import has_marks
 from .._tracing import compat
+from .._tracing.graph import making, upstream
 from .._tracing.interpreter import Values
 from .._tracing.jaxprs import variables
 from .._tracing.staged import Staged, stage
@@ -143,20 +144,16 @@ def around(
     eqns = function.jaxpr.eqns
     is_loop = lambda eqn: any(eqn is loop for loop in loops)
     first = next(at for at, eqn in enumerate(eqns) if is_loop(eqn))
-    wanted, moved, after = set(variables(needs)), [], []
-    for eqn in reversed(eqns[first:]):
-        if wanted.intersection(eqn.outvars):
-            assert not is_loop(eqn) and not eqn.effects
-            wanted.update(variables(eqn.invars))
-            moved.append(eqn)
-        elif not is_loop(eqn):
-            after.append(eqn)
+    wanted = upstream(eqns[first:], needs)
+    moved = making(eqns[first:], wanted)
+    assert not any(is_loop(eqn) or eqn.effects for eqn in moved)
+    after = [eqn for eqn in eqns[first:] if wanted.isdisjoint(eqn.outvars) and not is_loop(eqn)]
 
     def rewritten(*args: Tree) -> Tree:
         values = Values.at_start(function, args)
-        values.run([*eqns[:first], *reversed(moved)])
+        values.run([*eqns[:first], *moved])
         run(values)
-        for eqn in reversed(after):
+        for eqn in after:
             is_made = bool(eqn.outvars) and all(var in made for var in eqn.outvars)
             if not is_made and (eqn.effects or all(var in values for var in variables(eqn.invars))):
                 values.run([eqn])

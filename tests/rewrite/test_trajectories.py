@@ -121,9 +121,11 @@ TELLS_ROUNDING = {
     "relu": lambda ys: jax.nn.relu(ys - ys[-1]).sum(),
     "abs": lambda ys: abs(ys - ys.min(0)).sum(),
     "root": lambda ys: jnp.sqrt(((ys - ys[3]) ** 2).sum(1))[4:].sum(),
+    "centred, then abs": lambda ys: abs((ys - ys.mean(0)) - (ys.max(0) - ys.mean(0))).sum(),
     "after a sum": lambda ys: (ys.sum(0) * (((ys - ys[0]) ** 2).sum(0) > 0)).sum(),
 }
 HIDES_ROUNDING = {
+    "absolute deviation": lambda ys: abs(ys - ys.mean(0)).sum(),
     "std": lambda ys: jnp.maximum(ys.std(0), 1e-3).sum(),
     "normalised misfit": lambda ys: jnp.linalg.norm(ys / abs(ys).max() - OBSERVED),
     "softmax": lambda ys: (lambda e: (e * OBSERVED).sum() / e.sum())(jnp.exp(ys - ys.max())),
@@ -376,3 +378,14 @@ def test_frames_of_a_state_at_rest_are_equal(dtype, store):
         return jnp.where(jnp.diff(ys, axis=0) == 0, ys[1:], 0).sum()
 
     assert_same_gradient(loss, store)
+
+
+@pytest.mark.parametrize("name", ["by its distance", "abs"])
+def test_what_is_computed_from_a_stream_may_meet_its_own_extreme(name, store):
+    """A stream cannot stay stacked, so its two runs must be equal."""
+    loss = lambda p, data: TELLS_ROUNDING[name](0.3 * data * data + 0.7 * data) * rollout(p).mean()
+    data = np.random.default_rng(0).normal(size=OBSERVED.shape).astype(np.float32)
+    optimised = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 3})
+    with uses(store):
+        ours = optimised(jax.value_and_grad(diskvjp.offload(loss, store=store)))
+        assert_close(ours(RATE, diskvjp.stream(data)), jax.value_and_grad(loss)(RATE, data))
