@@ -348,6 +348,9 @@ def _with_sampling(draw: st.DrawFn, program: Program) -> Program:
 def _with_a_surrogate(draw: st.DrawFn, program: Program) -> Program:
     """The settings change between two calls, and only a custom rule reads them."""
     return {
+        # Any rule of the user's own would make each trace a new program.
+        "carry": [("vector", "mix", draw(st.sampled_from([0, "weights", "x"])), "result")],
+        "ys": [],
         "surrogate": draw(st.sampled_from(list(SURROGATES))),
         "stack": [("offload", ()), ("value_and_grad", ("rate", "start"))],
         "caller": ("settings", "namespace"),

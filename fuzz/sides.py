@@ -26,12 +26,13 @@ class Side(NamedTuple):
     offload: Callable = lambda function: function
     stream: Callable = jnp.asarray
     write_stream: Callable = _write
+    is_plain: bool = False
 
 
 def plain(most_steps: int | None) -> Side:
     """Plain JAX. With `most_steps`, a while loop is a scan of conds, which has a reverse mode."""
     if most_steps is None:
-        return Side()
+        return Side(is_plain=True)
 
     def while_loop(going: Callable, step: Callable, state: Any) -> Any:
         maybe = lambda state, _: (lax.cond(going(state), step, lambda same: same, state), None)
@@ -43,7 +44,7 @@ def plain(most_steps: int | None) -> Side:
         counted = lambda both: (both[0] + 1, step(*both))
         return while_loop(lambda both: both[0] < upper, counted, (lower, state))[1]
 
-    return Side(while_loop=while_loop, fori_loop=fori_loop)
+    return Side(while_loop=while_loop, fori_loop=fori_loop, is_plain=True)
 
 
 def disk_loops(options: dict[str, Any]) -> Side:

@@ -1,19 +1,23 @@
 """The family `solvers`: `offload` of a Diffrax solve, with saved times and events.
 
 The saved times mostly fall on the ends of steps, where rounding decides which step saves them.
+Diffrax's own adjoint recomputes steps too, and can be off for that very reason, so the reference is
+its forward mode.
 """
 
 from collections.abc import Callable
 from typing import Any
 
 import diffrax
+import jax
 import jax.numpy as jnp
+import numpy as np
 import optimistix
 from hypothesis import strategies as st
 
 from .drawing import Program, one_in, options, weighted
 from .sides import Side
-from .stacks import Args
+from .stacks import Args, pattern
 
 _SOLVERS = {"Euler": diffrax.Euler, "Heun": diffrax.Heun, "Bosh3": diffrax.Bosh3}
 _SAVES = {
@@ -35,6 +39,18 @@ def _event(kind: str | None) -> diffrax.Event | None:
     return diffrax.Event(lambda t, y, args, **_: y[0] - 0.5317, optimistix.Newton(1e-12, 1e-12))
 
 
+def _by_forward_mode(f: Callable) -> Callable:
+    """Return `f`, of one short vector, with a reverse mode that goes through its Jacobian."""
+
+    def rule(primals: Any, tangents: Any) -> Any:
+        jacobian, result = jax.jacfwd(lambda x: (f(x),) * 2, has_aux=True)(*primals)
+        return result, jacobian @ tangents[0]
+
+    function = jax.custom_jvp(f)
+    function.defjvp(rule)
+    return function
+
+
 def build(program: Program, side: Side, random: Callable) -> tuple[Callable, Args]:
     steps, dt, count = program["length"], program["dt"], program["length"] // program["every"]
     end = round(steps * dt, 9)
@@ -42,25 +58,32 @@ def build(program: Program, side: Side, random: Callable) -> tuple[Callable, Arg
     def field(t: Any, u: Any, rate: Any) -> Any:
         return (jnp.sin(rate * jnp.roll(u, 1)) + u / 3).at[0].set(rate) / end
 
-    def function(args: Args, settings: Any) -> Any:
-        adaptive = {"stepsize_controller": diffrax.PIDController(1e-5, 1e-5)}
+    def solve(parameters: jax.Array) -> jax.Array:
+        rate, scale, shift = parameters
+        settings = {"adjoint": diffrax.ForwardMode()} if side.is_plain else {}
+        if program["adaptive"]:
+            settings["stepsize_controller"] = diffrax.PIDController(1e-5, 1e-5)
         solution = diffrax.diffeqsolve(
             diffrax.ODETerm(field),
             _SOLVERS[program["solver"]](),
             0.0,
             end,
             dt,
-            args["start"].at[0].set(0),
-            settings.gain * args["rate"],
+            (scale * pattern(np.zeros(program["size"])) + shift).at[0].set(0),
+            rate,
             saveat=_SAVES[program["save"]](jnp.linspace(end / count, end, count)),
             event=_event(program["event"]),
             max_steps=2 * steps + 400,
-            **(adaptive if program["adaptive"] else {}),
+            **settings,
         )
         # What an event cuts off stays infinite.
-        return [jnp.where(jnp.isfinite(solution.ys), solution.ys, 0)], []
+        return jnp.where(jnp.isfinite(solution.ys), solution.ys, 0)
 
-    return function, {"rate": 0.8 + random(()) / 10, "start": random((program["size"],))}
+    def function(args: Args, settings: Any) -> Any:
+        parameters = jnp.append(settings.gain * args["rate"], args["start"])
+        return [(_by_forward_mode(solve) if side.is_plain else solve)(parameters)], []
+
+    return function, {"rate": 0.8 + random(()) / 10, "start": random((2,))}
 
 
 @st.composite
