@@ -34,6 +34,11 @@ def loss_through(scan, length=8):
     return loss
 
 
+def relax(scan, rate, start=PARAMS, xs=None, length=7):
+    step = lambda u, x: (u + rate * jnp.sin(jnp.roll(u, 1) * (1 if x is None else x)), None)
+    return scan(step, start, xs, length)[0]
+
+
 def plain_gradient(p=PARAMS, length=8):
     return jax.grad(loss_through(lax.scan, length))(p)
 

@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from ad.test_transformations import TABLE, model
 from checks import PARAMS, assert_close, loss_through, settled, temporary_bytes, uses
 from jax import lax
-from test_transformations import TABLE, model
 
 import diskvjp
 

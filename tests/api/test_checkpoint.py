@@ -5,9 +5,9 @@ import functools
 import jax
 import jax.numpy as jnp
 import pytest
+from ad.test_transformations import TABLE
 from checks import PARAMS, assert_close, assert_matches, settled, uses
 from jax import lax
-from test_transformations import TABLE
 
 import diskvjp
 

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 from checks import PARAMS, assert_matches, loss_through, with_checkpoints
 from jax import lax
-from test_while_loop import BATCH, bounded_while, growth
 
 import diskvjp
+from ad.test_while_loop import BATCH, bounded_while, growth
 from diskvjp._plan import planning
 
 SHAPES = [(), (1,), (3,), (2, 3)]

@@ -22,9 +22,9 @@ from checks import (
 )
 from faulty import hooked_store
 from jax import lax
-from test_faults import loss_in, records_in
 
 import diskvjp
+from store.test_faults import loss_in, records_in
 
 POINTS = [PARAMS * (1 + index / 10) for index in range(8)]
 
