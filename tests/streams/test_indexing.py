@@ -53,6 +53,13 @@ def test_a_mapped_function_that_needs_the_whole_array_is_refused(name):
                 wrapped([diskvjp.stream(DATA)])
 
 
+def test_a_function_mapped_over_two_trees_gets_both_streams():
+    first, second = diskvjp.stream(DATA), diskvjp.stream(-DATA)
+    assert_close(frames_of(jax.tree.map(lambda _, b: b[:20], first, second)), -DATA[:20])
+    with pytest.raises(TypeError, match="add needs the whole of a stream"):
+        jax.tree.map(lambda a, b: a + b, first, second)
+
+
 def test_libraries_still_take_a_stream_apart_and_pass_it_on():
     tree = {"x": diskvjp.stream(DATA)[::2], "rate": jnp.ones(())}
     rejoined = equinox.combine(*equinox.partition(tree, equinox.is_array))
