@@ -337,14 +337,15 @@ SHOTS = {
     "outside": lambda ours, _, __: lambda p, data: ours(p, data[..., 1:], -2),
     "jit": lambda ours, _, __: lambda p, data: jax.jit(ours)(p, data, np.uint8(1)),
     "lanes": lambda ours, _, __: in_lanes(ours),
-    "offload": lambda _, plain, offload: lambda p, data: offload(plain)(p, data, 1),
     "closed over": lambda _, plain, offload: lambda p, d: offload(lambda p: plain(p, d, 1))(p),
+    "offload": lambda _, plain, offload: lambda p, data: offload(plain)(p, data, 1),
     "lanes of offload": lambda _, plain, offload: in_lanes(offload(plain)),
     "in a loop": lambda _, plain, offload: offload(in_a_loop(plain)),
 }
 
 
 @pytest.mark.parametrize("way", SHOTS)
+@pytest.mark.half_slow
 def test_a_gradient_reads_only_its_region(way, cube, store):
     options = {"store": store, "segment_length": 8}
     scan = functools.partial(diskvjp.scan_with_disk_residuals, **options)
