@@ -415,7 +415,7 @@ def _in_half_floats(s: Series, k: int) -> Array:
         lambda: frames * shared(size) + shared(size),
         lambda: (frames * s.rate.astype(s.half)).mean(0),
     )()
-    return ((readings.astype(float) - 1) ** 2).sum() / 8
+    return ((readings.astype(float) - 1) ** 2).sum() / s.length
 
 
 # These are drawn only by their themes.
