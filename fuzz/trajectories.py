@@ -243,7 +243,7 @@ _THEMES = {
     None: (84, (), lambda draw, program: {}),
     "long": (7, (600, 2000, 5000), lambda draw, program: {}),
     "half floats": (5, (2000, 600, 5000, 24), _with_half_floats),
-    "peaks": (4, (40, 24, 100), _with_peaks),
+    "peaks": (4, (40, 24, 32), _with_peaks),
 }
 
 

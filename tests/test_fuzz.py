@@ -14,7 +14,8 @@ from fuzz.__main__ import main
 from fuzz.drawing import words
 from fuzz.judge import FAMILIES, Outcome, judge
 
-SLICES = [("loops", (8, 10, 22, 26)), ("trajectories", (7, 25, 55))]
+# Seeds 34, 64 and 180 were wrong in 0.1.0: by an index, a stale rule and a decision.
+SLICES = [("loops", (8, 34, 64, 180)), ("trajectories", (25, 55, 111))]
 
 SMALL = {
     "family": "loops",
