@@ -23,6 +23,7 @@ from .._rewrite.streams import has_streams, resolved, uses_streams
 from .._rewrite.weights import total_weight
 from .._sizes import format_size
 from .._streams.api import advice_on, replace_streams, streams_as_arrays, warn_of_memmaps
+from .._streams.limits import limited_by
 from .._tracing import compat
 from .._tracing.arguments import (
     Watch,
@@ -82,7 +83,9 @@ def offload(
 
     @functools.wraps(fun, updated=())
     def offloaded(*args: Any, **kwargs: Any) -> Any:
-        results, changes = thaw(rewriter.call(check(), freeze((args, kwargs))))
+        options = check()
+        with limited_by(options.store):
+            results, changes = thaw(rewriter.call(options, freeze((args, kwargs))))
         apply_changes((args, kwargs), changes)
         return results
 

@@ -15,7 +15,7 @@ from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from .._loop.loop import Inputs, Loop
-from .._streams.cursors import Limits
+from .._streams.limits import Limits
 from .._streams.ops import Delivery, Put, PutWindow, Rows, is_op, moves_frames
 from .._tracing import compat, jaxprs
 from .._tracing.graph import downstream, making, upstream

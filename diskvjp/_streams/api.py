@@ -198,6 +198,11 @@ def _kind_of(array: Any) -> str:
     return f"{type(array).__module__.partition('.')[0]} {type(array).__name__}"
 
 
+def _unpickle(array: Any, rows: slice) -> Stream:
+    """The pickles of version 0.1.0 name this function."""
+    return stream(array, axis=0)[rows]
+
+
 def _complete_targets() -> None:
     if has_writers():
         jax.effects_barrier()

@@ -88,7 +88,7 @@ def test_it_writes_a_share_of_the_bytes_and_plans_in_steps(store):
     plan = diskvjp.plan(
         step, (ARGS["start"], ARGS["start"], 0.0), ARGS["wavelet"], **options, sample_every=5
     )
-    assert (plan.length, plan.segment_length, plan.segments) == (150, 20, 8)
+    assert (plan.length, plan.segment_length, plan.segments) == (len(ARGS["wavelet"]), 20, 8)
 
 
 @pytest.mark.either_strategy

@@ -56,7 +56,7 @@ def test_offload_warns_of_a_heavy_loop_under_a_custom_rule(store):
     opaque = jax.custom_vjp(lambda rate: relax(lax.scan, rate, jnp.ones(4096), length=500).sum())
     opaque.defvjp(lambda rate: jax.vjp(opaque.fun, rate), lambda pullback, g: pullback(g))
     loss = lambda rate: opaque(rate) + relax(lax.scan, rate).sum()
-    with pytest.warns(UserWarning, match=r"500 steps at test_surroundings.py:\d+.*custom_vjp"):
+    with pytest.warns(UserWarning, match=r"500 steps at checks.py:\d+.*custom_vjp"):
         jax.eval_shape(diskvjp.offload(loss, store=store, memory="1MiB"), 0.1)
 
 

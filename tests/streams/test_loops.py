@@ -1,6 +1,7 @@
 """Streams as `xs` of the disk loops."""
 
 import functools
+import importlib
 import pickle
 
 import jax
@@ -149,6 +150,15 @@ def test_data_that_changes_between_the_passes_is_an_error_but_not_between_calls(
             jax.block_until_ready(pullback(1.0))
     with uses(store):
         assert_close(jax.grad(f)(PARAMS, forcing), jax.grad(loss, 1)(lax.scan, PARAMS, data))
+
+
+def test_a_pickle_of_the_first_streams_loads():
+    class AsPickledThen:
+        def __reduce__(self):
+            return importlib.import_module("diskvjp._streams.api")._unpickle, (DATA, slice(1, 6, 2))
+
+    part = pickle.loads(pickle.dumps(AsPickledThen()))
+    assert_close([part[at] for at in range(len(part))], list(DATA[1:6:2]))
 
 
 def test_a_stream_can_be_pickled_and_planned_for():
