@@ -76,7 +76,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 @dataclass(frozen=True)
-class _Survey:
+class _Inventory:
     """What a scratch folder holds."""
 
     owner: Owner | None
@@ -85,12 +85,12 @@ class _Survey:
     files: list[Entry]
 
 
-def _survey(scratch: Scratch) -> _Survey | None:
+def _survey(scratch: Scratch) -> _Inventory | None:
     """Look into a scratch folder, or return `None` if it is another user's."""
     try:
         runs = scratch.runs()
         files = scratch.owner_files() + [file for run in runs.values() for file in run]
-        return _Survey(*scratch.owner(time.time()), runs, files)
+        return _Inventory(*scratch.owner(time.time()), runs, files)
     except PermissionError:
         return None
 
@@ -167,7 +167,7 @@ def _clean(
     )
 
 
-def _reason_to_keep(survey: _Survey, older_than_seconds: float | None) -> str | None:
+def _reason_to_keep(survey: _Inventory, older_than_seconds: float | None) -> str | None:
     if survey.is_alive:
         return "its owner is alive"
     if older_than_seconds is None:

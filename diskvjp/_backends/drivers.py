@@ -317,7 +317,7 @@ class _AzureDriver(_AsyncDriver):
             await close_credential(self._fs)
 
 
-class _Loop(asyncio.SelectorEventLoop):
+class _EventLoop(asyncio.SelectorEventLoop):
     """fsspec's own loop cannot serve a store.
 
     It looks up host names in a thread pool, which refuses work by the time that `atexit` handlers
@@ -340,7 +340,7 @@ class _Loop(asyncio.SelectorEventLoop):
 
 @functools.cache
 def _event_loop(pid: int) -> asyncio.AbstractEventLoop:
-    loop = _Loop(getattr(selectors, "PollSelector", selectors.SelectSelector)())
+    loop = _EventLoop(getattr(selectors, "PollSelector", selectors.SelectSelector)())
     # What matters is raised to a caller. The rest is noise, such as a child's unclosed sockets.
     loop.set_exception_handler(lambda _, context: _log.debug("Event loop: %s", context["message"]))
     threading.Thread(target=loop.run_forever, name="diskvjp-remote", daemon=True).start()

@@ -31,7 +31,7 @@ _ROOT_ATTRIBUTES = {"made_by": "diskvjp"}
 _ANY_NAME = re.compile(".*", re.DOTALL)
 
 
-class _Run(NamedTuple):
+class _ZarrRun(NamedTuple):
     array: Any
     staged: dict[str, Any]  # Its store: the metadata, and each shard while it is worked on.
     shard_bytes: int
@@ -44,7 +44,7 @@ class ZarrBackend(FileBackend):
     _owner_file = _METADATA
 
     def __init__(self, folder: Folder) -> None:
-        self._runs: dict[str, _Run] = {}
+        self._runs: dict[str, _ZarrRun] = {}
         super().__init__(folder)
         # A place that holds nothing of the user's becomes a group, so that `zarr.open` opens it.
         with contextlib.suppress(OSError), folder.promptly(OPENING_SECONDS):
@@ -76,7 +76,7 @@ class ZarrBackend(FileBackend):
             zarr_format=3,
             config={"write_empty_chunks": True},
         )
-        self._runs[run] = _Run(array, staged, chunks * chunk_bytes, {})
+        self._runs[run] = _ZarrRun(array, staged, chunks * chunk_bytes, {})
         super().start_run(run, max_record_bytes)
 
     def write(self, run: str, index: int, data: Bytes) -> None:
@@ -111,7 +111,7 @@ class ZarrBackend(FileBackend):
         self.folder.remove(self._path(run, _METADATA))
         super().end_run(run)
 
-    def _run(self, run: str) -> _Run:
+    def _run(self, run: str) -> _ZarrRun:
         if run not in self._runs:
             raise FileNotFoundError(f"Run {run} is not in {self.location}.")
         return self._runs[run]

@@ -63,7 +63,7 @@ class Accumulator:
         return state
 
 
-class Rows(Accumulator):
+class Stacked(Accumulator):
     """The array itself. Adding to -0.0 keeps every value, and has the cheapest transpose."""
 
     def start(self, values: Values) -> Tree:
@@ -222,7 +222,7 @@ class Picks(_OfEquation):
 
 
 @dataclasses.dataclass(eq=False)
-class Written(Accumulator):
+class Delivered(Accumulator):
     """A `write_stream`. Each frame goes to the target as soon as it is made."""
 
     put: Put
@@ -249,7 +249,7 @@ def accumulator_for(eqn: JaxprEqn, trajectory: Trajectory) -> Accumulator | None
     if name == "dot_general":
         return _contraction(eqn, tilings, trajectory)
     if is_op(Put, eqn) and op_of(eqn).is_whole and tilings[0]:
-        return Written(eqn.outvars[0], trajectory.pieces[first], op_of(eqn))  # type: ignore[index]
+        return Delivered(eqn.outvars[0], trajectory.pieces[first], op_of(eqn))  # type: ignore[index]
     if tilings[0] is None or any(tilings[1:]) or eqn.effects:
         return None
     axis, var, pieces = tilings[0].axis, eqn.outvars[0], trajectory.pieces[first]  # type: ignore[index]

@@ -26,13 +26,13 @@ from .._tracing.interpreter import Values, staged_of
 from .._tracing.jaxprs import variables
 from .._tracing.staged import Staged
 from .._tracing.trees import Tree, size_bytes, types_of, zeros
-from .accumulators import Accumulator, Extreme, Picks, Rows, accumulator_for
+from .accumulators import Accumulator, Extreme, Picks, Stacked, accumulator_for
 from .axes import replaced
 from .frames import Frames, evaluate, is_plain, readers_of, steps_of
 from .rounded import rounded
 from .spans import Span
 from .trajectory import Piece, Trajectory
-from .weaving import Read, Reader, around, counted_scan
+from .weaving import FrameReader, Read, around, counted_scan
 
 # A rewrite must bring what is kept down to this share.
 _WORTHWHILE = 0.75
@@ -43,7 +43,9 @@ def sink_consumers(function: Staged, trajectory: Trajectory) -> Staged | None:
     kept = _what_to_keep(function, trajectory)
     if not kept:
         return None
-    loop = _Loop(trajectory, [each for each in kept.values() if each is not None], set(kept))
+    loop = _AccumulatingScan(
+        trajectory, [each for each in kept.values() if each is not None], set(kept)
+    )
 
     def finish(eqn: JaxprEqn, values: Values) -> None:
         for var in eqn.outvars:
@@ -59,7 +61,7 @@ def sink_consumers(function: Staged, trajectory: Trajectory) -> Staged | None:
 def _what_to_keep(function: Staged, trajectory: Trajectory) -> dict[Var, Accumulator | None]:
     """Return the cut, with `None` for an output that stays stacked; or nothing, for no change."""
     tilings, stacks, framer = trajectory.tilings, trajectory.stacks, trajectory.framer
-    ways: dict[Var, Accumulator] = {var: Rows(var, trajectory.pieces[var]) for var in tilings}
+    ways: dict[Var, Accumulator] = {var: Stacked(var, trajectory.pieces[var]) for var in tilings}
     returned = [var for var in variables(function.jaxpr.outvars) if var in tilings or var in stacks]
     # These may be made after the loop, and their extremes or picks must be those of the very same.
     remade = set(returned) - stacks
@@ -104,7 +106,7 @@ def _streams_in(way: Accumulator, trajectory: Trajectory) -> list[Frames]:
     return [leaf for leaf in leaves if isinstance(leaf.var, Var) and leaf.var in streams]
 
 
-class _Loop:
+class _AccumulatingScan:
     """The scan with accumulators in its carry, and the recent outputs that shifts need."""
 
     def __init__(
@@ -122,7 +124,7 @@ class _Loop:
         }
         self._accumulators = [
             *accumulators,
-            *(each for each in self._picks.values() if isinstance(each, Rows)),
+            *(each for each in self._picks.values() if isinstance(each, Stacked)),
         ]
         self._pieces = [piece for each in self._accumulators for piece in self._inside(each)]
 
@@ -135,7 +137,7 @@ class _Loop:
         loop, eqn = self._loop, self._trajectory.eqn
         consts, init, xs = loop.group(map(values.read, eqn.invars))
         wanted = [frames for piece in self._pieces for frames in piece.frames]
-        reader = Reader(loop, self._trajectory.framer, values, wanted, self._trajectory.stacks)
+        reader = FrameReader(loop, self._trajectory.framer, values, wanted, self._trajectory.stacks)
         body = staged_of(loop.body)
         types = body.out_types[loop.carry :]
         delays = [
@@ -164,7 +166,7 @@ class _Loop:
         def read(leaf: Frames) -> Any:
             if (pick := self._picks.get(leaf)) is None:
                 return leaf.read_from(values.read(leaf.var), 0)
-            return values[pick.state] if isinstance(pick, Rows) else values[pick][None]
+            return values[pick.state] if isinstance(pick, Stacked) else values[pick][None]
 
         state = values[accumulator.state]
         for piece in accumulator.pieces:
@@ -247,7 +249,7 @@ class _Loop:
             default=0,
         )
 
-    def _picker(self, leaf: Frames) -> Rows | Var:
+    def _picker(self, leaf: Frames) -> Stacked | Var:
         """Return what keeps a few rows of an output: the final carry itself, where that will do."""
         loop, span, aval = self._loop, leaf.span, leaf.var.aval
         assert span is not None
@@ -266,5 +268,5 @@ class _Loop:
         return [piece for piece in accumulator.pieces if is_pick or piece.span.count > 1]
 
 
-class _Picked(Rows):
+class _Picked(Stacked):
     """A few rows of an output, for a piece that is made after the loop."""

@@ -16,7 +16,7 @@ from .._tracing.trees import Tree
 from .frames import Frames, evaluate, is_large
 from .spans import MixesError, StraddlesError
 from .trajectory import Trajectory, late_variables
-from .weaving import Read, Reader, all_steps, around, counted_scan
+from .weaving import FrameReader, Read, all_steps, around, counted_scan
 
 
 def fuse(function: Staged, trajectory: Trajectory, later: JaxprEqn) -> Staged | None:
@@ -47,7 +47,7 @@ def fuse(function: Staged, trajectory: Trajectory, later: JaxprEqn) -> Staged | 
 
     def run(values: Values) -> None:
         own_consts, own_init, own_xs = loop.group(map(values.read, eqn.invars))
-        reader = Reader(loop, trajectory.framer, values, frames, trajectory.stacks)
+        reader = FrameReader(loop, trajectory.framer, values, frames, trajectory.stacks)
 
         def step(row: Tree, carries: Tree, slices: Tree, outside: Read) -> Tree:
             first = body(*own_consts, *carries[0], *slices)

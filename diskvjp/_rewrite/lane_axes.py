@@ -21,7 +21,7 @@ _UNREAD: Any = object()
 _UNKNOWN: Any = object()
 
 
-class Layout(NamedTuple):
+class LaneLayout(NamedTuple):
     """The axes of each input, one for each `vmap`. It `is_sure` if no operation hid the lanes."""
 
     axes: list[Axes]
@@ -32,7 +32,7 @@ class _TalkError(Exception):
     """A value has lanes, but some lane needs another's."""
 
 
-def layout_of(body: Jaxpr, carry: int, rank: int) -> Layout | None:
+def layout_of(body: Jaxpr, carry: int, rank: int) -> LaneLayout | None:
     """Return the layout, or `None` if lanes are seen to read each other."""
     search, found = _Search(), []
     for axis in range(rank):
@@ -42,7 +42,7 @@ def layout_of(body: Jaxpr, carry: int, rank: int) -> Layout | None:
             found.append([*axes[:first], *map(_merged, axes[first:], [axis] * carry)])
         except _TalkError:
             return None
-    return Layout(list(map(list, zip(*found))), search.is_sure)
+    return LaneLayout(list(map(list, zip(*found))), search.is_sure)
 
 
 class _Search:

@@ -13,7 +13,7 @@ from .._tracing.staged import Staged
 from .._tracing.trees import Tree
 from .axes import shape_of
 from .frames import Framer, Frames, as_int32, evaluate
-from .weaving import Read, Reader, all_steps, around, counted_scan
+from .weaving import FrameReader, Read, all_steps, around, counted_scan
 
 
 def sink_producers(function: Staged, eqn: JaxprEqn) -> Staged | None:
@@ -27,7 +27,7 @@ def sink_producers(function: Staged, eqn: JaxprEqn) -> Staged | None:
     body = staged_of(loop.body)
 
     def run(values: Values) -> None:
-        reader = Reader(loop, framer, values, frames)
+        reader = FrameReader(loop, framer, values, frames)
 
         def step(row: Tree, carry: Tree, _: Tree, read: Read) -> Tree:
             made = evaluate(frames, row, lambda leaf: read(leaf, row))
@@ -66,7 +66,7 @@ def sink_tables(function: Staged, eqn: JaxprEqn) -> Staged | None:
 
     def run(values: Values) -> None:
         own_consts, init, xs = loop.group(map(values.read, eqn.invars))
-        reader = Reader(loop, framer, values, tables.values(), repeats=repeats)
+        reader = FrameReader(loop, framer, values, tables.values(), repeats=repeats)
 
         def step(_: Tree, carry: Tree, slices: Tree, read: Read) -> Tree:
             def rule(user: JaxprEqn, args: list[Any]) -> Sequence[Any]:

@@ -22,7 +22,7 @@ from jax.lax import scan
 
 from .._ad.convert import loop_in, run_on_disk
 from .._ad.ops import Plain
-from .._streams.handles import Span
+from .._streams.handles import AxisCut
 from .._streams.ops import Put, Whole, is_op, needs_whole
 from .._streams.views import View, is_view, saturated, scan_over_views
 from .._tracing import compat
@@ -256,7 +256,7 @@ def _region(eqn: JaxprEqn, view: View, *starts: Any) -> View:
             jnp.clip(saturated(start), 0, size - length)
             for start, size, length in zip(starts, view.shape, shape, strict=True)
         )
-    time, *others = map(Span, starts, eqn.params.get("strides") or [1] * len(shape), shape)
+    time, *others = map(AxisCut, starts, eqn.params.get("strides") or [1] * len(shape), shape)
     return view.part(*time).region(others)
 
 

@@ -26,7 +26,7 @@ _FEW_READS = 256
 Read = Callable[[Frames, Any], Any]
 
 
-class Reader:
+class FrameReader:
     """Gives a loop's steps the frames of leaves that are arrays from outside it.
 
     Rows that line up with the steps are `xs`. Others are sliced from the whole array, since a
@@ -109,7 +109,7 @@ def all_steps(length: int) -> Span:
 
 
 def counted_scan(
-    eqn: JaxprEqn, reader: Reader, step: Callable[..., Tree], init: Tree, xs: Tree = ()
+    eqn: JaxprEqn, reader: FrameReader, step: Callable[..., Tree], init: Tree, xs: Tree = ()
 ) -> tuple[Tree, Tree]:
     """Scan as `eqn` does, with `step(row, carry, slices, read)`. `row` is that of its outputs."""
     loop = compat.as_loop(eqn)

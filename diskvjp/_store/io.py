@@ -4,14 +4,15 @@ A write copies its arrays and returns; it waits only while the queue is full. A 
 ahead of its use, waits for the record's own write, and checks what it gets. A deleted record goes
 to the trash, which any thread may empty: a write that needs room never waits for a later task.
 
-Who owns what. `Io` owns the backend, the threads, the counts, and all fields of `Run`, `Record` and
-`Prefetch`. `Runs` and `SavedRecords` each own a table of runs, and decide when those go.
+Who owns what. `Io` owns the backend, the threads, the counts, and all fields of `Run`,
+`StoredRecord` and `Prefetch`. `Runs` and `SavedRecords` each own a table of runs, and decide when
+those go.
 
 Threads. Any thread may call any method.
 - `Io.lock` guards all state of one store, those two tables included. It is reentrant, and nobody
   holds it while calling the backend or copying a record.
-- `Record.lock` and `Run.lock` keep two backend calls on one record, or on one run's start and end,
-  from overlapping. They are taken in that order, and never by the holder of `Io.lock`.
+- `StoredRecord.lock` and `Run.lock` keep two backend calls on one record, or on one run's start
+  and end, from overlapping. They are taken in that order, and never by the holder of `Io.lock`.
 """
 
 import collections
@@ -78,7 +79,7 @@ class Run:
     number: int  # Never used twice in a store.
     layout: Layout  # What a record holds at most.
     signature: Hashable  # Which computation wrote it. Only an equal one may read it.
-    records: dict[int, "Record"] = field(default_factory=dict)
+    records: dict[int, "StoredRecord"] = field(default_factory=dict)
     prefetches: set["Prefetch"] = field(default_factory=set)
     active_at: int = 0  # The store's newest run, when this one was last written or read.
     failure: str | None = None  # Why records are missing.
@@ -93,7 +94,7 @@ class Run:
 
 
 @dataclass(eq=False, slots=True)
-class Record:
+class StoredRecord:
     """All that is known of one record. Only a resumable job keeps any of it in the store."""
 
     run: Run
@@ -154,7 +155,7 @@ class Io:
         self._pool = BufferPool()
         self._workers = Workers(self.lock, backend.concurrency, on_idle=self._pool.release)
         self._counts: dict[str, Any] = collections.defaultdict(int)
-        self._queued: dict[Record, int] = {}  # With their sizes in host memory.
+        self._queued: dict[StoredRecord, int] = {}  # With their sizes in host memory.
         self._prefetched: dict[Future[Bytes], int] = {}
         self._trash: collections.deque[Callable[[], None]] = collections.deque()
         self._deleting = self._deletions_done = self._newest_run = 0
@@ -172,7 +173,7 @@ class Io:
     def write(self, run: Run, index: int, arrays: Sequence[np.ndarray]) -> None:
         """Queue a record. The caller may change `arrays` as soon as this returns."""
         self.touch(run)
-        record = Record(run, index, run.layout.fitted(arrays))
+        record = StoredRecord(run, index, run.layout.fitted(arrays))
         size = record.layout.size_bytes
         most = records_in_flight(run.layout.size_bytes, self._buffer_bytes)
         has_room = lambda: not self._queued or (len(self._queued) < most and self._can_buffer(size))
@@ -251,7 +252,7 @@ class Io:
 
     def reserve(self, needy: Run, size_bytes: int) -> None:
         """Make room for something other than a record and count it as stored, or raise."""
-        self._reserve(Record(needy, -1, needy.layout), size_bytes)
+        self._reserve(StoredRecord(needy, -1, needy.layout), size_bytes)
 
     def await_writes(self, run: Run) -> None:
         with self.lock, self._stalled():
@@ -338,7 +339,7 @@ class Io:
         held = lambda: sum(self._queued.values()) + sum(self._prefetched.values())
         return self._buffer_bytes is None or held() + size <= self._buffer_bytes
 
-    def _dequeue(self, record: Record) -> None:
+    def _dequeue(self, record: StoredRecord) -> None:
         with self.lock:
             record.writing = None
             self._queued.pop(record, None)
@@ -374,7 +375,7 @@ class Io:
 
     # What follows runs on the background threads.
 
-    def _write(self, record: Record, data: Bytes) -> None:
+    def _write(self, record: StoredRecord, data: Bytes) -> None:
         run = record.run
         try:
             if record.layout.compression:
@@ -396,7 +397,7 @@ class Io:
                     run.failure = record.failure
                     self._unreported.add(run)
 
-    def _reserve(self, record: Record, size: int) -> None:
+    def _reserve(self, record: StoredRecord, size: int) -> None:
         """Make room for a record and count it as stored, or raise if `max_bytes` cannot be kept."""
 
         def is_roomy() -> bool:
@@ -435,7 +436,7 @@ class Io:
                 while self._deleting and done == self._deletions_done:
                     self._changed.wait()
 
-    def _send(self, record: Record, data: Bytes) -> None:
+    def _send(self, record: StoredRecord, data: Bytes) -> None:
         run, name = record.run, str(record.run.number)
         backend = run.backend or self._backend
         with record.lock:
@@ -456,7 +457,7 @@ class Io:
             backend.write(name, record.index, data)
         self.count(records_written=1, bytes_written=data.size)
 
-    def _read(self, record: Record) -> Bytes:
+    def _read(self, record: StoredRecord) -> Bytes:
         if writing := record.writing:
             writing.result()
         with record.lock:
@@ -489,7 +490,7 @@ class Io:
                 self._deletions_done += 1
                 self._changed.notify_all()
 
-    def _delete(self, record: Record) -> None:
+    def _delete(self, record: StoredRecord) -> None:
         with self.lock:
             record.deleted = True
         with record.lock:

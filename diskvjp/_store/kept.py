@@ -10,7 +10,7 @@ from typing import Any
 
 from .._backends import Backend, Bytes
 from .._backends.jobs import File
-from .io import Record
+from .io import StoredRecord
 from .job import Shelf
 from .layout import Layout, Leaf
 from .runs import SweepRun
@@ -93,13 +93,15 @@ class KeptRecords(Backend):
     def _file(self, index: int) -> File:
         return File(self._sweep, "record", index, self._earlier_writers.get(index, self._writer))
 
-    def _row(self, record: Record) -> list[Any]:
+    def _row(self, record: StoredRecord) -> list[Any]:
         is_short = record.layout is not self.run.layout
         lengths = [leaf.shape[0] for leaf in record.layout.leaves] if is_short else None
         writer = self._file(record.index).writer
         return [writer, record.size_bytes, f"{record.checksum:016x}", lengths, record.frame_sizes]
 
-    def _record(self, index: int, size: Any, checksum: Any, lengths: Any, frames: Any) -> Record:
+    def _record(
+        self, index: int, size: Any, checksum: Any, lengths: Any, frames: Any
+    ) -> StoredRecord:
         layout = self.run.layout
         if lengths is not None:
             pairs = list(zip(map(int, lengths), layout.leaves, strict=True))
@@ -110,4 +112,4 @@ class KeptRecords(Backend):
         if not (0 if layout.compression else layout.size_bytes) <= size <= layout.size_bytes:
             raise ValueError
         found = {"checksum": int(checksum, 16), "frame_sizes": tuple(map(int, frames))}
-        return Record(self.run, index, layout, size_bytes=int(size), **found)  # type: ignore[arg-type]
+        return StoredRecord(self.run, index, layout, size_bytes=int(size), **found)  # type: ignore[arg-type]

@@ -24,7 +24,7 @@ _LINGERING_SITES = 32
 
 
 @dataclass(eq=False)
-class _Site(Run):
+class _SaveSite(Run):
     key: Hashable = None
     lanes: int = 1
     consumed_lanes: dict[int, set[int]] = field(default_factory=dict)
@@ -46,9 +46,9 @@ class SavedRecords:
     def __init__(self, io: Io) -> None:
         self.notes: dict[Hashable, Any] = {}
         self._io, self._lock = io, io.lock
-        self._by_key: dict[Hashable, _Site] = {}
-        self._by_number: dict[int, _Site] = {}
-        self._lingering: dict[_Site, collections.OrderedDict[int, None]] = {}
+        self._by_key: dict[Hashable, _SaveSite] = {}
+        self._by_number: dict[int, _SaveSite] = {}
+        self._lingering: dict[_SaveSite, collections.OrderedDict[int, None]] = {}
 
     def save(
         self,
@@ -62,7 +62,7 @@ class SavedRecords:
         self._io.check_open()
         with self._lock:
             if (site := self._by_key.get(key)) is None:
-                site = _Site(self._io.number_run(), layout, signature, key=key, lanes=lanes)
+                site = _SaveSite(self._io.number_run(), layout, signature, key=key, lanes=lanes)
                 self._by_key[key] = self._by_number[site.number] = site
             index = site.saves
             site.saves += 1
@@ -137,7 +137,7 @@ class SavedRecords:
             for table in (self._by_key, self._by_number, self._lingering, self.notes):
                 table.clear()
 
-    def _linger(self, site: _Site, index: int) -> None:
+    def _linger(self, site: _SaveSite, index: int) -> None:
         recent = self._lingering[site] = self._lingering.pop(site, collections.OrderedDict())
         recent[index] = None
         recent.move_to_end(index)
@@ -147,7 +147,7 @@ class SavedRecords:
             oldest = next(iter(self._lingering))
             self._delete(oldest, self._lingering.pop(oldest))
 
-    def _delete(self, site: _Site, indices: Collection[int]) -> None:
+    def _delete(self, site: _SaveSite, indices: Collection[int]) -> None:
         self._io.delete(site, indices)
         for index in indices:
             site.consumed_lanes.pop(index, None)

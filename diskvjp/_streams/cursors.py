@@ -34,7 +34,7 @@ class _Block:
     checksum: int = 0
 
 
-class _Shared:
+class _ReadAhead:
     """The threads, and the blocks that any cursor holds. A forked child starts afresh."""
 
     def __init__(self) -> None:
@@ -43,7 +43,7 @@ class _Shared:
         self.blocks: weakref.WeakValueDictionary[Any, _Block] = weakref.WeakValueDictionary()
 
 
-_shared = _Shared()
+_shared = _ReadAhead()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_shared.__init__)  # type: ignore[misc]
 

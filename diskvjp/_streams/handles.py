@@ -27,7 +27,7 @@ class Numbers(NamedTuple):
     key: Any
 
 
-class Span(NamedTuple):
+class AxisCut(NamedTuple):
     """The indices `start`, `start + stride` and so on of one axis. Only `start` may be traced."""
 
     start: Any
@@ -35,7 +35,7 @@ class Span(NamedTuple):
     length: int
 
 
-def cut(key: Any, frame_shape: Sequence[int], spans: Sequence[Span]) -> Any:
+def cut(key: Any, frame_shape: Sequence[int], spans: Sequence[AxisCut]) -> Any:
     """Return the key of a region of frames that have this shape."""
     if all(span[1:] == (1, size) for span, size in zip(spans, frame_shape, strict=True)):
         return key

@@ -1,6 +1,6 @@
 """All that is particular to a library of arrays, with one class for each. None is imported.
 
-`Plain` stands for anything else with a `shape`, a `dtype` and slices. The classes only answer
+`AnyLibrary` stands for anything else with a `shape`, a `dtype` and slices. The classes only answer
 questions; `arrays.Array` adds the lock, the retries and the checks.
 """
 
@@ -20,7 +20,7 @@ _READ_ONLY = "is read-only. Open it with mode='r+'"
 _NEVER_CALL_NETCDF = ("numpy", "jax", "zarr", "tensorstore", "xarray.backends.zarr")
 
 
-class Plain:
+class AnyLibrary:
     """An array of no known library, and the answers that the others start from."""
 
     def __init__(self, array: Any) -> None:
@@ -102,7 +102,7 @@ class Plain:
         """Give back the memory that the latest read or write has left in use."""
 
 
-class _Library(Plain):
+class _Library(AnyLibrary):
     """Decodes an empty read like any other, without fetching a chunk."""
 
     def sample(self) -> Any:
@@ -255,7 +255,7 @@ class _H5netcdf(_Hdf5):
         return self.array.dimensions
 
     def sample(self) -> Any:
-        return Plain.sample(self)
+        return AnyLibrary.sample(self)
 
     def is_closed(self) -> bool:
         return self.array._root is None or self.array._root._closed  # It is held weakly.
@@ -341,7 +341,7 @@ class _NetCdf4(_Hdf5):
         return np.ma.is_masked(self.array[:1]) or np.ma.is_masked(self.array[-1:])
 
 
-class _Dask(Plain):
+class _Dask(AnyLibrary):
     """Its `dtype` is only a claim, and even an empty slice computes a chunk."""
 
     def shape(self) -> tuple[int, ...]:
@@ -419,14 +419,14 @@ class _Xarray(_Library):
         return _unwrapped(self._variable._data)
 
 
-class _XarrayWrapper(Plain):
+class _XarrayWrapper(AnyLibrary):
     """One of the layers by which xarray indexes and decodes lazily. Dask's graphs hold them."""
 
     def beneath(self) -> list[Any]:
         return _unwrapped(self.array)[1:][-1:]
 
 
-_LIBRARIES: dict[tuple[str, str], type[Plain]] = {
+_LIBRARIES: dict[tuple[str, str], type[AnyLibrary]] = {
     ("numpy", "ndarray"): _NumPy,
     ("jaxlib", "ArrayImpl"): _Jax,
     ("zarr", "Array"): _Zarr,
@@ -443,10 +443,10 @@ _LIBRARIES: dict[tuple[str, str], type[Plain]] = {
 }
 
 
-def library_of(array: Any) -> Plain:
+def library_of(array: Any) -> AnyLibrary:
     """Return an array in the class for its library, or for that of its base class."""
     known = (_LIBRARIES[name] for name in _classes(array) if name in _LIBRARIES)
-    return next(known, Plain)(array)
+    return next(known, AnyLibrary)(array)
 
 
 def is_array(array: Any) -> bool:

@@ -16,7 +16,7 @@ import numpy as np
 from .._tracing import compat
 from .._tracing.trees import Tree
 from .arrays import Array
-from .handles import Span, cut, handle_of, is_handle, numbers_in
+from .handles import AxisCut, cut, handle_of, is_handle, numbers_in
 from .limits import limits_in_force
 from .ops import NOT_BY_LANE, needs_whole
 from .sources import Source, next_tick, source_of
@@ -32,7 +32,7 @@ _MAPS = {
 _as_arrays = contextvars.ContextVar("as_arrays", default=False)
 
 
-class Owner(NamedTuple):
+class Origin(NamedTuple):
     """What keeps a stream's data within reach."""
 
     source: Source
@@ -52,7 +52,7 @@ class Stream:
     __array_ufunc__ = None
 
     def __init__(
-        self, shape: tuple[int, ...], dtype: Any, handle: Any, owner: Owner | None = None
+        self, shape: tuple[int, ...], dtype: Any, handle: Any, owner: Origin | None = None
     ) -> None:
         self.shape, self._dtype, self._given = shape, dtype, handle
         self._owner = owner  # `None` if this was made from a handle.
@@ -249,7 +249,7 @@ def replace_streams(tree: Tree, replacement: Any) -> Tree:
 
 def whole_stream(array: Array, source: Source) -> Stream:
     handle = handle_of(0, 1, [source.number, 0])
-    return Stream(source.shape, source.dtype, handle, Owner(source, array))
+    return Stream(source.shape, source.dtype, handle, Origin(source, array))
 
 
 def _unpickle(raw: Any, axis: int, shape: tuple[int, ...], handle: np.ndarray) -> Stream:
@@ -257,7 +257,7 @@ def _unpickle(raw: Any, axis: int, shape: tuple[int, ...], handle: np.ndarray) -
     source = source_of(array, axis, array.read_dtype(limits_in_force().patience_seconds))
     first, stride, key = numbers_in(handle)
     handle = handle_of(first, stride, [source.number, *key[1:]])
-    return Stream(shape, source.dtype, handle, Owner(source, array))
+    return Stream(shape, source.dtype, handle, Origin(source, array))
 
 
 def _is_integer(index: Any) -> bool:
@@ -279,15 +279,15 @@ def _without_ellipsis(index: Sequence[Any], ndim: int) -> list[Any]:
     return [*parts[:at], *[slice(None)] * (ndim - given), *parts[at + 1 :]]
 
 
-def _span(index: Any, size: int, noun: str) -> Span:
+def _span(index: Any, size: int, noun: str) -> AxisCut:
     """Return what a slice or an integer picks of an axis. A JAX integer is clamped, as by JAX."""
     if isinstance(index, slice):
         picked = range(size)[index]
-        return Span(picked.start, picked.step if len(picked) > 1 else 1, len(picked))
+        return AxisCut(picked.start, picked.step if len(picked) > 1 else 1, len(picked))
     if isinstance(index, jax.core.Tracer):
         at = saturated(index)
-        return Span(jnp.clip(jnp.where(at < 0, at + size, at), 0, size - 1), 1, 1)
+        return AxisCut(jnp.clip(jnp.where(at < 0, at + size, at), 0, size - 1), 1, 1)
     start = int(index) + size if int(index) < 0 else int(index)
     if not isinstance(index, jax.Array) and not 0 <= start < size:
         raise IndexError(f"There is no {noun} {index} in a stream's axis of {size}.")
-    return Span(min(max(start, 0), size - 1), 1, 1)
+    return AxisCut(min(max(start, 0), size - 1), 1, 1)

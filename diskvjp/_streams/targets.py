@@ -21,7 +21,7 @@ from .limits import Limits
 _QUEUED_BYTES = 16 * 2**20
 
 
-class _Shared:
+class _Writing:
     """One thread writes all targets, so no two writes to one chunk overlap."""
 
     def __init__(self) -> None:
@@ -31,7 +31,7 @@ class _Shared:
         self.writers: weakref.WeakSet[Writer] = weakref.WeakSet()
 
 
-_shared = _Shared()
+_shared = _Writing()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_shared.__init__)  # type: ignore[misc]
 

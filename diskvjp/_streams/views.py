@@ -11,7 +11,7 @@ import numpy as np
 from jax.lax import scan
 
 from .._tracing.trees import Tree
-from .handles import Span, cut
+from .handles import AxisCut, cut
 from .limits import limits_in_force
 from .ops import Whole, check_devices, rows_op
 
@@ -47,7 +47,7 @@ class View:
             self, first=first, stride=stride, shape=(length, *self.shape[1:])
         )
 
-    def region(self, spans: Sequence[Span]) -> "View":
+    def region(self, spans: Sequence[AxisCut]) -> "View":
         """Return a part of each frame, with a span for each of its axes."""
         shape = self.shape[0], *(span.length for span in spans)
         return dataclasses.replace(self, key=cut(self.key, self.shape[1:], spans), shape=shape)

@@ -59,7 +59,7 @@ def targets_of(loop: Loop) -> list[Target]:
     return list(dict.fromkeys(targets))
 
 
-class Written:
+class WrittenRows:
     """The rows that one sweep has put in its targets, as `[target, start, stop, hash]`."""
 
     def __init__(self, targets: list[Target]) -> None:

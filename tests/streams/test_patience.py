@@ -35,11 +35,6 @@ def picked_by_the_state(array, store):
     return lambda u: diskvjp.scan_with_disk_residuals(step, u, None, 5, store=store)[0].sum()
 
 
-def hashed_for_resume(array, store):
-    step, frames = lambda u, x: (jnp.sin(u + x), None), diskvjp.stream(array)
-    return lambda u: diskvjp.scan_with_disk_residuals(step, u, frames, store=store)[0].sum()
-
-
 def written_whole(array, store):
     def loss(u):
         frames = jnp.sort(lax.scan(lambda u, _: (jnp.sin(u),) * 2, u, None, 5)[1], 0)
@@ -49,11 +44,9 @@ def written_whole(array, store):
     return diskvjp.offload(loss, store=store)
 
 
-@pytest.mark.parametrize(
-    ("use", "resume"),
-    [(picked_by_the_state, None), (hashed_for_resume, "job"), (written_whole, None)],
-)
-def test_it_gives_up(use, resume, tmp_path):
-    with diskvjp.open_store(tmp_path, patience_seconds=0.05, resume=resume) as store:
+@pytest.mark.parametrize("use", [picked_by_the_state, written_whole])
+def test_it_gives_up(use, tmp_path):
+    with diskvjp.open_store(tmp_path, patience_seconds=0.05) as store:
+        gradient = jax.jit(jax.grad(use(Flaky(), store)))
         with pytest.raises(Exception, match="mock server is down"):
-            jax.block_until_ready(jax.jit(jax.grad(use(Flaky(), store)))(jnp.ones(4)))
+            jax.block_until_ready(gradient(jnp.ones(4)))

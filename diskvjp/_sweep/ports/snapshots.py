@@ -23,7 +23,7 @@ from ..._tracing.fingerprint import NoFingerprintError, fingerprint
 from ..._tracing.op import is_sweep_nested
 from ..._tracing.staged import memoized
 from ..._tracing.trees import Mask, Tree
-from ..resumed_streams import Written, targets_of, with_data_for_keys
+from ..resumed_streams import WrittenRows, targets_of, with_data_for_keys
 
 
 def is_resumable(loop: Loop) -> bool:
@@ -46,7 +46,7 @@ class Resuming:
         if not self.is_on:
             return Points()
         targets = targets_of(self.loop) if writes else []
-        witness = functools.partial(Written, targets) if targets else None
+        witness = functools.partial(WrittenRows, targets) if targets else None
         return self._points("forward", (wanted_ys, len(targets)), self._inputs(), witness)
 
     def backward(self, adjoint: Adjoint, cotangents: Tree) -> Points:
