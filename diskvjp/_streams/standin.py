@@ -29,6 +29,8 @@ _MAPS = {
         *(jax.tree_util.tree_map, jax.tree_util.tree_map_with_path),
     )
 }
+# Mapped over a tree, these change no value, so they may have the handle.
+_KEEP_A_HANDLE = jnp.asarray, jnp.array, jax.device_put, jax.lax.stop_gradient
 _as_arrays = contextvars.ContextVar("as_arrays", default=False)
 
 
@@ -195,8 +197,10 @@ def _is_mapped_by_user() -> bool:
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("jax."):
         if frame.f_code.co_flags & inspect.CO_GENERATOR:
             return False  # The map calls its function from a generator, and that function asks.
-        frame, outermost = frame.f_back, frame.f_code
-    return outermost in _MAPS
+        frame, outermost = frame.f_back, frame
+    if outermost is None or outermost.f_code not in _MAPS:
+        return False
+    return not any(outermost.f_locals.get("f") is each for each in _KEEP_A_HANDLE)
 
 
 def _delegate(name: str) -> None:

@@ -53,6 +53,13 @@ def test_a_mapped_function_that_needs_the_whole_array_is_refused(name):
                 wrapped([diskvjp.stream(DATA)])
 
 
+@pytest.mark.parametrize("same", [jnp.asarray, jax.device_put, jax.lax.stop_gradient])
+def test_a_mapped_function_of_jaxs_that_changes_nothing_keeps_the_stream(same):
+    mapped = jax.tree.map(same, {"x": diskvjp.stream(DATA)})["x"]
+    assert mapped.shape == DATA.shape
+    np.testing.assert_array_equal(mapped[3], DATA[3])
+
+
 def test_a_function_mapped_over_two_trees_gets_both_streams():
     first, second = diskvjp.stream(DATA), diskvjp.stream(-DATA)
     assert_close(frames_of(jax.tree.map(lambda _, b: b[:20], first, second)), -DATA[:20])
