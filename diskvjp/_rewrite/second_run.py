@@ -74,7 +74,8 @@ def run_again(function: Staged, trajectory: Trajectory) -> Staged | None:
 
 def _only_copies(trajectory: Trajectory) -> bool:
     """Return whether the scan computes nothing, as that of a stream does not."""
-    return all(eqn.primitive.name in EXACT for eqn in trajectory.loop.body.jaxpr.eqns)
+    is_exact = lambda eqn: eqn.primitive.name in EXACT or compat.checkpoint_name_of(eqn)
+    return all(map(is_exact, trajectory.loop.body.jaxpr.eqns))
 
 
 def _exactly_repeatable(trajectory: Trajectory) -> list[JaxprEqn] | None:

@@ -103,7 +103,7 @@ def stacks_a_stream(jaxpr: Jaxpr) -> bool:
     """Return whether a scan from `through_a_scan` still returns the stream's own frames."""
     bodies = (loop.body.jaxpr for loop in map(compat.as_loop, jaxpr.eqns) if loop)
     return any(
-        eqn.params.get("name") == _COPY and eqn.outvars[0] in variables(body.outvars)
+        compat.checkpoint_name_of(eqn) == _COPY and eqn.outvars[0] in variables(body.outvars)
         for body in bodies
         for eqn in body.eqns
     )

@@ -20,7 +20,7 @@ is NaN if XLA has computed the elements twice, with different rounding.
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -48,9 +48,13 @@ from .._tracing.trees import Tree
 NEGATIVE_ZERO = np.float32(-0.0)
 
 _STEP_FUNCTIONS = ("floor", "ceil", "round", "sign", "rem")
-_SUMS = ("add", "add_any", "sub", "reduce_sum", "scatter-add", "scatter-sub", "cumsum")
-# A contraction may reach through these, which round nothing themselves.
-_EXACT = MOVES | {"neg", "real", "imag", "complex", "conj", "select_n", "gather"}
+_NO_PRODUCTS = frozenset(
+    """
+    abs add add_any complex conj convert_element_type imag max min neg real select_n sub
+    """.split()  # noqa: SIM905
+)
+# These cannot be contracted with a product that they read. Anything else may hold or lead to a sum.
+_NO_SUMS = ("mul", "div", "square", "integer_pow", "sqrt", "rsqrt", "optimization_barrier")
 
 
 def decides(eqn: JaxprEqn) -> bool:
@@ -101,9 +105,7 @@ class Reproducible:
         spine = _spine(jaxpr, spine_outputs, self.is_recorded)
         spine -= producers(filter(self.is_recorded, jaxpr.eqns)).keys()
         edge = _edge(jaxpr, spine, spine_outputs)
-        sums = [eqn for eqn in making(jaxpr.eqns, spine) if eqn.primitive.name in _SUMS]
-        terms = _rounded((var for eqn in sums for var in eqn.invars), producers(jaxpr.eqns), _EXACT)
-        products = {var for var, eqn in terms.items() if _may_end_in_a_product(eqn)}
+        products = _products(jaxpr, spine)
 
         def rule(eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
             on_spine = [var in spine for var in eqn.outvars]
@@ -187,31 +189,39 @@ def _edge(jaxpr: Jaxpr, spine: set[Var], spine_outputs: Sequence[bool]) -> set[V
     }
 
 
-def _rounded(
-    read: Iterable[Any], makers: dict[Var, JaxprEqn], exact: Container[str] = MOVES
-) -> dict[Var, JaxprEqn]:
-    """Return the results of arithmetic among these values, or behind `exact` operations."""
-    found, seen, waiting = {}, set(), variables(read)
+def _rounded(read: Iterable[Any], makers: dict[Var, JaxprEqn]) -> set[Var]:
+    """Return the results of arithmetic among these values, or behind moves that made them."""
+    found, seen, waiting = set(), set(), variables(read)
     while waiting:
         if (var := waiting.pop()) in seen or var not in makers:
             continue
         seen.add(var)
         eqn = makers[var]
-        if eqn.primitive.name in exact:
+        if eqn.primitive.name in MOVES:  # A move does not round, but what it moves may.
             waiting += variables(eqn.invars)
         elif eqn.primitive.name in ELEMENTWISE and any(map(_is_float, (*eqn.invars, var))):
-            found[var] = eqn
+            found.add(var)
     return found
+
+
+def _products(jaxpr: Jaxpr, spine: set[Var]) -> set[Var]:
+    """Return the values of the spine that might be contracted with a later sum."""
+    eqns = making(jaxpr.eqns, spine)
+    readers = (eqn for eqn in eqns if eqn.primitive.name not in _NO_SUMS)
+    read = set(variables(var for eqn in readers for var in eqn.invars))
+    return read.intersection(producers(filter(_may_end_in_a_product, eqns)))
 
 
 def _may_end_in_a_product(eqn: JaxprEqn) -> bool:
     """XLA divides by multiplying with a reciprocal, and writes out functions such as `exp`."""
     name, aval = eqn.primitive.name, eqn.outvars[0].aval
-    if not _is_float(eqn.outvars[0]) or aval.sharding.spec.unreduced:  # type: ignore[attr-defined]
+    if name not in ELEMENTWISE or not _is_float(eqn.outvars[0]):
+        return False
+    if aval.sharding.spec.unreduced:  # type: ignore[attr-defined]
         return False
     if name == "mul":
         return not any(map(_is_power_of_two, eqn.invars))
-    return name not in (*_SUMS, "convert_element_type", "max", "min", "abs")
+    return name not in _NO_PRODUCTS
 
 
 def _is_power_of_two(atom: Any) -> bool:

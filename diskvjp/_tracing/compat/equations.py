@@ -392,6 +392,12 @@ def random_bits_setting(eqn: JaxprEqn) -> list[str]:
     return re.findall(r"threefry_partitionable=(\w+)", repr(eqn.ctx))
 
 
+def checkpoint_name_of(eqn: JaxprEqn) -> str | None:
+    """Return the name that it gives its operand, if it is a `checkpoint_name`."""
+    spelling, params = _spelling(eqn)
+    return params.get("name") if spelling in ("name", "CheckpointName") else None
+
+
 def is_named_axis(effect: Any) -> bool:
     return type(effect).__name__ == "NamedAxisEffect"
 
