@@ -308,7 +308,9 @@ class NestedRecord(Op):
         vars(self).update(out_types=(self.record.out_types, trips), traits=self.record.traits)
 
     def run(self, args: Inputs, trips: Trips | None, is_valid: jax.Array) -> Tree:
-        given = Given(zeros(self.out_types[1]) if trips is None else trips, is_valid)
+        given = Given(trips, is_valid)
+        if trips is None or not self.script.is_whole:
+            given = Given(zeros(self.out_types[1]), jnp.bool_(False))
         sweeps, wanted_ys = self.record.sweeps(args), self.record.wanted_ys
         results = sweeps.forward_nested(wanted_ys, self.script, given, self.records)
         return retype(results, self.out_types)

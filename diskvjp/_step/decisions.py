@@ -54,8 +54,10 @@ _MOST_BYTES = 256
 _SHARE_OF_CARRY = 1 / 256
 # Within inner loops, all its repeats together may be this many times as large.
 _MOST_REPEATS = 1024
-# An inner disk while loop whose step decides is followed if it takes at most this many steps.
+# An inner disk while loop whose step decides is followed if it takes at most this many steps. Most
+# take few, and leave their logs nearly empty, so those get only a share of the room.
 _MOST_INNER_STEPS = 256
+_WHILE_LOG_SHARE = 1 / 8
 
 
 class Script(NamedTuple):
@@ -83,10 +85,12 @@ class NestedScript(NamedTuple):
         step: From its arguments, its row of the log and whether that is valid, to its results.
             Their `ys` have a new row, and their `residuals` are `(stored values, decisions)`.
         log_types: A row for each step that may be followed.
+        is_whole: The log has all the step's decisions. If not, nothing may be followed.
     """
 
     step: Staged
     log_types: tuple[Any, ...]
+    is_whole: bool
 
 
 @memoized
@@ -134,8 +138,9 @@ def nested_script_of(parts: Parts, room: Room) -> NestedScript:
     step = _Deciding(_reproducible(parts.step, spine, never), parts)
     following = step.following().muted()
     packing = _Packing(following.only(mask_of(following.out_types)).in_types[1])
-    rows = _MOST_INNER_STEPS if length is None else length
-    if not _may_decide(parts.step) or rows * size_bytes(packing.types) > room.total_bytes:
+    decides_any = _may_decide(parts.step)
+    rows = _log_rows(length, size_bytes(packing.types) if decides_any else 0, room)
+    if not (rows and decides_any):
         packing = _Packing(nothing_of(packing.types))
     own = script_of(parts)
 
@@ -146,7 +151,7 @@ def nested_script_of(parts: Parts, room: Room) -> NestedScript:
 
     row_types = stage(packing.pack, packing.types).out_types
     staged = stage(run, *parts.step.in_types, row_types, jax.typeof(np.True_))
-    return NestedScript(staged, stacked_types(row_types, rows))
+    return NestedScript(staged, stacked_types(row_types, rows), is_whole=rows > 0)
 
 
 class _Deciding:
@@ -175,6 +180,15 @@ def _reproducible(
 ) -> Staged:
     run = lambda args: Reproducible(args.consts[-1], is_recorded).run(step, (args,), spine)
     return stage(run, *step.in_types)
+
+
+def _log_rows(length: int | None, row_bytes: int, room: Room) -> int:
+    """Return how many steps of an inner loop can be followed: for a scan, all or none."""
+    if not row_bytes:
+        return length or _MOST_INNER_STEPS
+    if length is None:
+        return min(_MOST_INNER_STEPS, int(_WHILE_LOG_SHARE * room.total_bytes) // row_bytes)
+    return length if length * row_bytes <= room.total_bytes else 0
 
 
 def _may_decide(step: Staged) -> bool:

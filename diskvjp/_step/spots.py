@@ -29,7 +29,6 @@ from .._tracing.trees import (
     get_row,
     is_empty,
     keep,
-    or_zeros,
     set_row,
     size_bytes,
     stacked_types,
@@ -235,7 +234,7 @@ class _DiskLoop(_Spot):
         self.types = self._op.out_types[1]
 
     def run(self, args: list[Any], given: Given) -> tuple[Sequence[Any], Tree]:
-        trips = None if given.decisions is None else or_zeros(given.decisions, self.types)
+        trips = None if is_empty(given.decisions) else given.decisions
         results, made = self._op(*self._structure.unflatten(args), trips, jnp.bool_(given.is_valid))
         return jax.tree.leaves(results), made
 

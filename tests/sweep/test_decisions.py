@@ -13,6 +13,7 @@ from jax import lax
 
 import diskvjp
 from diskvjp._plan import planning
+from diskvjp._step import decisions
 
 STEPS = 7
 
@@ -218,3 +219,21 @@ def test_diffrax_loses_no_observation_at_the_end_of_a_segment(solver, count, sto
     with uses(store):
         ours = each(diskvjp.offload(loss, store=store, strategy="carries", segment_length=4))
     np.testing.assert_allclose(ours, each(loss), 1e-3)
+
+
+@pytest.mark.parametrize("has_room", [pytest.param(True, marks=pytest.mark.slow), False])
+def test_three_disk_loops_deep(has_room, store, monkeypatch):
+    """Without room for its log, the middle loop and all within it decide for themselves."""
+    if not has_room:
+        monkeypatch.setattr(decisions, "_MOST_REPEATS", 0)
+
+    def decide(u, edge, loops):
+        step = lambda s: (s[0] + 1, count_up(s[1], 2 + edge, loops.while_loop))
+        return loops.while_loop(lambda s: s[0] < 2, step, (0.0, u))[1]
+
+    no_error = lambda _: jnp.float32(0)
+    error = rounding_twice() if has_room else lambda at: 0.0 * at
+    ours = loss_of(decide, *disk_loops(store), error)
+    with uses(store):
+        expected = jax.jacfwd(loss_of(decide, lax.scan, PLAIN, no_error))(PARAMS)
+        assert_close(jax.jit(jax.grad(ours))(PARAMS), expected)
