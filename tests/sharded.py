@@ -269,3 +269,35 @@ def distributed(sharded, folder, port, index):
     with pytest.raises(Exception, match="injected fault" if first else "shard"):
         jax.block_until_ready(backward(forward(scan)))
     jax.distributed.shutdown()
+
+
+def with_decisions(folder):
+    """Inner loops that stop by shard or by lane follow their records, and keep their types."""
+
+    def shrink(u):
+        halve = lambda s: (s[0] + 1, jnp.where(s[1][0] > 0.5, 0.8 * s[1], 0.9 * s[1]))
+        twice = lambda u: lax.while_loop(lambda s: s[0] < 2, halve, (0, u))[1]
+        return lax.while_loop(lambda u: u.max() > 0.3, twice, u)
+
+    def by_shard(scan, u):
+        step = lambda u, _: (jnp.sin(u * shrink(lax.stop_gradient(u))) + 1, None)
+        run = lambda u: scan(step, u, None, 4)[0]
+        return jax.shard_map(run, in_specs=P("x"), out_specs=P("x"))(u.ravel()).sum()
+
+    def by_lane(scan, u):
+        lanes = jax.vmap(lambda u: lax.while_loop(lambda u: u.max() > 0.3, lambda u: 0.7 * u, u))
+        step = lambda u, _: (jnp.sin(u * lanes(lax.stop_gradient(u))) + 1, None)
+        return scan(step, u.reshape(-1, 3).T, None, 4)[0].sum()
+
+    mesh = jax.make_mesh((4,), ("x",), axis_types=(AxisType.Explicit,))
+    with diskvjp.open_store(folder) as store, jax.set_mesh(mesh):
+        options = {"store": store, "strategy": "carries", "segment_length": 2}
+        ours = functools.partial(diskvjp.scan_with_disk_residuals, **options)
+        u = jax.device_put(np.linspace(0, 1, 1200, dtype=np.float32), P("x"))
+        for loss in (by_shard, by_lane):
+            before = settled(store).records_read
+            ends = (
+                jax.jit(jax.grad(functools.partial(loss, scan)))(u) for scan in (ours, lax.scan)
+            )
+            assert_close(*ends)
+            assert settled(store).records_read > before

@@ -109,10 +109,11 @@ class Reproducible:
 
         def rule(eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
             on_spine = [var in spine for var in eqn.outvars]
-            if any(on_spine) and _is_a_plain_loop(eqn):
+            # Off the spine too, so that a step has the same `spots` whatever its spine is.
+            if _is_a_plain_loop(eqn):
                 opened = flattened(stage(lambda *x: _run_op(eqn, x), *map(jax.typeof, args)))
                 return self.run(opened, tuple(args), on_spine)
-            if any(on_spine) and _holds_code(eqn):
+            if _holds_code(eqn):
                 return compat.rebuild(eqn, args, self._inside(eqn, on_spine))
             results = []
             for var, value in zip(eqn.outvars, compat.bind(eqn, args), strict=True):

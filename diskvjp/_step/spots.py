@@ -6,6 +6,7 @@ given, and its own where it was given none.
 """
 
 import abc
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 from jax.lax import scan, while_loop
 
-from .._bridge.marks import retype
+from .._bridge.marks import as_uniform, retype
 from .._tracing import compat
 from .._tracing.graph import downstream
 from .._tracing.interpreter import Values, flattened, staged_of
@@ -64,6 +65,10 @@ class Given(NamedTuple):
 
     def map(self, function: Callable[[Tree], Tree]) -> "Given":
         return self if self.decisions is None else self._replace(decisions=function(self.decisions))
+
+    def only_if(self, condition: jax.Array) -> "Given":
+        """Each shard has its own decisions, but that must not change the types that it computes."""
+        return self._replace(is_valid=self.is_valid & as_uniform(condition))
 
     def instead_of(self, own: Tree) -> Tree:
         if self.decisions is None or self.is_valid is True:
@@ -131,19 +136,28 @@ class _Results(_Spot):
 
 
 class _Branches(_Spot):
-    """A `cond`. Each branch returns zeros for the decisions of the others."""
+    """A `cond`: its index, and each branch's decisions, which are zeros if it was not taken.
+
+    The index may come out otherwise, if it is made from an inner loop's constants. Those zeros must
+    not then be followed.
+    """
 
     def __init__(self, eqn: JaxprEqn, varying: list[bool], room: Room) -> None:
         self._bodies = [Body.of(each, varying[1:], room) for each in compat.closed_jaxprs(eqn)]
-        self.types = tuple(body.types for body in self._bodies)
+        self.types = eqn.invars[0].aval, tuple(body.types for body in self._bodies)
 
     def run(self, args: list[Any], given: Given) -> tuple[Sequence[Any], Tree]:
-        def branch(at: int, *operands: Any) -> Tree:
-            results, made = self._bodies[at].run(operands, given.map(lambda each: each[at]))
-            return results, (*zeros(self.types[:at]), made, *zeros(self.types[at + 1 :]))
+        (index, *operands), types = args, self.types[1]
+        if given.decisions is not None and given.decisions[0] is not None:
+            given = given.only_if(given.decisions[0] == index)
 
-        branches = [lambda *x, at=at: branch(at, *x) for at in range(len(self._bodies))]
-        return lax.switch(args[0], branches, *args[1:])
+        def branch(at: int, *operands: Any) -> Tree:
+            results, made = self._bodies[at].run(operands, given.map(lambda both: both[1][at]))
+            return results, (*zeros(types[:at]), made, *zeros(types[at + 1 :]))
+
+        branches = [functools.partial(branch, at) for at in range(len(self._bodies))]
+        results, made = lax.switch(index, branches, *operands)
+        return results, (jnp.asarray(index), made)
 
 
 class _Scan(_Spot):
@@ -180,8 +194,7 @@ def if_logged_whole(given: Given) -> Given:
     if given.decisions is None or given.decisions.counts is None or is_empty(given.decisions.log):
         return given
     rows = len(jax.tree.leaves(given.decisions.log)[0])
-    is_whole = jnp.max(given.decisions.counts, initial=0) <= rows
-    return given._replace(is_valid=given.is_valid & is_whole)
+    return given.only_if(jnp.max(given.decisions.counts, initial=0) <= rows)
 
 
 def alive_lanes(given: Given, trip: jax.Array, own: jax.Array) -> jax.Array:
@@ -281,7 +294,9 @@ def _can_be_recorded(eqn: JaxprEqn, inside: list[JaxprEqn]) -> bool:
 
 
 def _in_lanes(alive: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
-    flags = lax.broadcast_in_dim(alive, new.shape, range(alive.ndim))
+    sharding = jax.typeof(new).sharding
+    sharding = sharding if any(sharding.spec) else None
+    flags = lax.broadcast_in_dim(alive, new.shape, range(alive.ndim), out_sharding=sharding)
     return retype(lax.select(flags, new, old), jax.typeof(old))
 
 

@@ -8,7 +8,14 @@ from checks import files_under, finish, run_python, start_python
 
 
 @pytest.mark.parametrize(
-    "scenario", ["in_shard_map", "in_sharded_jit", "with_faults", "with_checkpoints_in_segments"]
+    "scenario",
+    [
+        "in_shard_map",
+        "in_sharded_jit",
+        "with_faults",
+        "with_checkpoints_in_segments",
+        "with_decisions",
+    ],
 )
 def test_four_devices(scenario, tmp_path):
     flags = os.environ["XLA_FLAGS"] + " --xla_force_host_platform_device_count=4"

@@ -237,3 +237,32 @@ def test_three_disk_loops_deep(has_room, store, monkeypatch):
     with uses(store):
         expected = jax.jacfwd(loss_of(decide, lax.scan, PLAIN, no_error))(PARAMS)
         assert_close(jax.jit(jax.grad(ours))(PARAMS), expected)
+
+
+def test_a_branch_that_was_not_taken_has_no_decisions_to_follow(store):
+    """The inner loop's predicate is one of its constants, so it is decided anew."""
+
+    def decide(u, edge, loops):
+        grow = lambda u: jnp.where(u > 0, 1.5 * u, 0)
+        step = lambda u, _: (lax.cond(edge > 0, grow, lambda u: grow(u), u), None)
+        return loops.scan(step, jnp.tile(u, 30), None, 2)[0][:3]
+
+    ours = loss_of(decide, *disk_loops(store), rounding_twice())
+    plain = loss_of(decide, lax.scan, PLAIN, lambda _: jnp.float32(0))
+    with uses(store):
+        assert_close(jax.jit(jax.grad(ours))(PARAMS), jax.grad(plain)(PARAMS))
+
+
+def test_an_inner_loop_whose_outputs_come_from_a_loop_without_a_gradient(store):
+    def decide(u, edge, loops):
+        def step(u, _):
+            aside = in_a_scan(lax.stop_gradient(u), u.sum(), loops.scan)
+            return jnp.where(u[0] > 0, jnp.sin(u), u), aside.sum()
+
+        u, ys = loops.scan(step, u, None, 2)
+        return u + ys.sum() / 9
+
+    ours = loss_of(decide, *disk_loops(store), lambda at: at)
+    plain = loss_of(decide, lax.scan, PLAIN, lambda at: at)
+    with uses(store):
+        assert_close(jax.jit(jax.grad(ours))(PARAMS), jax.grad(plain)(PARAMS))
