@@ -52,7 +52,9 @@ FRAMES = {
 
 def frame(name: str, side: Side, step: Array, state: Array) -> Array:
     count, index, change = FRAMES[name]
-    frames = side.stream(pattern(np.zeros((count, 2))))
+    # JAX 0.10 itself wraps a uint32 from 2**31 up, unless the array has only one axis.
+    shape = (count,) if name == "frame by large uint32" else (count, 2)
+    frames = side.stream(pattern(np.zeros(shape)))
     return (change(frames) if change else frames)[index(jnp.asarray(step), state)].mean()
 
 

@@ -12,6 +12,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from .._streams.ops import Delivery, Put, is_op
+from .._streams.views import saturated
 from .._tracing import compat
 from .._tracing.interpreter import Values
 from .._tracing.jaxprs import op_of, variables
@@ -19,7 +20,6 @@ from .._tracing.primitives import REDUCTIONS
 from .._tracing.trees import Tree, size_bytes, zeros
 from .axes import replaced, shape_of
 from .extremes import extreme_and_ties, is_extreme, moving_with
-from .frames import as_int32
 from .precision import RunningSum, add_to, bind_wide, cast_to, wide_dtype, widened
 from .spans import MixesError, Span
 from .trajectory import Piece, Trajectory
@@ -187,7 +187,7 @@ class Picks(_OfEquation):
         # and drops the second. So such an index stays out of range, next to the row at that end.
         ends = (jnp.take(kept, places[at, None], self._axis, mode="clip") for at in (0, -1))
         table = jnp.concatenate([next(ends), kept, next(ends)], self._axis)
-        numbers = as_int32(indices[0])
+        numbers = saturated(indices[0])
         wanted = numbers[..., self._column]
         place = jnp.where(wanted < 0, -1, 1 + places[self._wanted_rows(indices)])
         place = jnp.where(wanted >= self._length, self._count + 2, place)
@@ -218,7 +218,7 @@ class Picks(_OfEquation):
             rows = jnp.arange(self._length, dtype=np.int32)
             start = [indices[self._axis]]
             return lax.dynamic_slice(rows, start, [self._count], allow_negative_indices=False)
-        return jnp.clip(as_int32(indices[0][..., self._column]), 0, self._length - 1)
+        return jnp.clip(saturated(indices[0][..., self._column]), 0, self._length - 1)
 
 
 @dataclasses.dataclass(eq=False)

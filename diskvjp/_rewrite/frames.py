@@ -9,7 +9,6 @@ from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 from jax.lax import scan
 
@@ -357,14 +356,6 @@ def rows_of(value: Any, span: Span | None, index: Any) -> Any:
     return jax.lax.dynamic_slice_in_dim(
         value, start, span.width, span.axis, allow_negative_indices=False
     )
-
-
-def as_int32(index: Any) -> jax.Array:
-    """Return an index of any integer type as an int32. One that is out of range stays so."""
-    index, limits = jnp.asarray(index), np.iinfo(np.int32)
-    own = jnp.iinfo(index.dtype)
-    low, high = np.array([max(own.min, limits.min), min(own.max, limits.max)], index.dtype)
-    return jnp.clip(index, low, high).astype(np.int32)
 
 
 def is_plain(frames: Frames) -> bool:

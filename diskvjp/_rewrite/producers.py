@@ -6,13 +6,14 @@ from typing import Any
 import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
+from .._streams.views import saturated
 from .._tracing import compat
 from .._tracing.interpreter import Values, inlined, interpret, staged_of
 from .._tracing.jaxprs import variables
 from .._tracing.staged import Staged
 from .._tracing.trees import Tree
 from .axes import shape_of
-from .frames import Framer, Frames, as_int32, evaluate
+from .frames import Framer, Frames, evaluate
 from .weaving import FrameReader, Read, all_steps, around, counted_scan
 
 
@@ -73,7 +74,7 @@ def sink_tables(function: Staged, eqn: JaxprEqn) -> Staged | None:
                 first = user.invars[0] if user.invars else None
                 if not isinstance(first, Var) or first not in tables:
                     return compat.bind(user, args)
-                row = jnp.clip(as_int32(args[1]), 0, shape_of(first)[0] - 1)
+                row = jnp.clip(saturated(args[1]), 0, shape_of(first)[0] - 1)
                 (frame,) = evaluate([tables[first]], row, lambda leaf: read(leaf, row))
                 return compat.bind(user, [frame, jnp.zeros_like(args[1]), *args[2:]])
 

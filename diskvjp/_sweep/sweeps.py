@@ -195,9 +195,8 @@ class Sweeps:
         length = self._loop.length
         stop = jnp.int32(_MOST_STEPS if length is None else length)
         first = stepper.start(step, keep(self._args.carry, step.out_types.carry))
-        return ForwardCourse(stepper, step, self._segment_length, stop), stepper.counting_trips(
-            first
-        )
+        course = ForwardCourse(stepper, step, self._segment_length, stop)
+        return course, stepper.counting_trips(first)
 
     def _results(self, last: Stepping, ticket: jax.Array) -> tuple[Outputs, Receipt]:
         loop, seal = self._loop, self._strategy.seal(last.carry)
