@@ -33,8 +33,9 @@ def checkpoint(
     Args:
         fun: A function of pytrees of arrays.
         store: As for `scan_with_disk_residuals`.
-        strategy: `"residuals"`, which `"auto"` means here, writes the function's residuals and
-            recomputes nothing. `"carries"` writes its arguments and recomputes it.
+        strategy: `"residuals"`, which `"auto"` means here, writes the function's residuals,
+            but for those that cheap operations give again from the rest or from the arguments. So
+            it may write nothing. `"carries"` writes its arguments and recomputes it.
         compression: As for `scan_with_disk_residuals`.
         static_argnums: The positional arguments that are not traced.
     """
