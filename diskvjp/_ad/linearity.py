@@ -27,6 +27,7 @@ from .._tracing.graph import fixpoint
 from .._tracing.jaxprs import op_of, variables
 from .._tracing.primitives import IDENTITIES, MOVES
 from .._tracing.staged import Staged
+from .._tracing.trees import is_float
 
 _LINEAR = (MOVES - {"iota"}) | frozenset(
     """
@@ -253,7 +254,7 @@ def _among(fields: set[Var], atoms: Iterable[Any]) -> list[bool]:
 
 
 def _is_float(var: Any) -> bool:
-    return hasattr(var.aval, "dtype") and jnp.issubdtype(var.aval.dtype, jnp.inexact)
+    return is_float(var.aval)
 
 
 def _is_bool(var: Any) -> bool:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn
 
 from .._ad.convert import is_loop
@@ -12,7 +11,7 @@ from .._tracing.compat import Kind
 from .._tracing.jaxprs import inner_jaxprs, op_of, uses_refs, variables
 from .._tracing.primitives import DRAW, MOVES, PASS, SETTLE
 from .._tracing.traits import is_repeatable
-from .._tracing.trees import size_bytes
+from .._tracing.trees import is_float, size_bytes
 
 CONTAINERS = (Kind.CALL, Kind.CHECKPOINT, Kind.COND, Kind.SHARD_MAP)
 """What is differentiated by differentiating the jaxprs in it."""
@@ -82,5 +81,4 @@ def carry_bytes(eqn: JaxprEqn) -> int:
 
 
 def inexact_bytes(some: Any) -> int:
-    is_inexact = lambda aval: hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jnp.inexact)
-    return size_bytes([var.aval for var in some if is_inexact(var.aval)])
+    return size_bytes([var.aval for var in some if is_float(var.aval)])

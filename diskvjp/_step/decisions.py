@@ -39,6 +39,7 @@ from .._tracing.trees import (
     drop,
     fill,
     is_empty,
+    is_float,
     keep,
     mask_of,
     nothing_of,
@@ -201,7 +202,7 @@ def _room(parts: Parts) -> Room:
 
 
 def _scalars(parts: Parts) -> Tree:
-    is_scalar = lambda aval: jnp.issubdtype(aval.dtype, jnp.inexact) and aval.size <= _lanes(parts)
+    is_scalar = lambda aval: is_float(aval) and aval.size <= _lanes(parts)
     return jax.tree.map(lambda aval: aval if is_scalar(aval) else None, parts.step.out_types.carry)
 
 

@@ -43,7 +43,7 @@ from .._tracing.jaxprs import (
 )
 from .._tracing.primitives import ELEMENTWISE, MOVES
 from .._tracing.staged import Staged, stage
-from .._tracing.trees import Tree
+from .._tracing.trees import Tree, is_float
 
 NEGATIVE_ZERO = np.float32(-0.0)
 
@@ -67,7 +67,7 @@ def decides(eqn: JaxprEqn) -> bool:
 
 def opaque_scalars(tree: Tree) -> Tree:
     """Hide scalars from constant folding, which could see them in one sweep and not the other."""
-    is_scalar = lambda leaf: not leaf.shape and jnp.issubdtype(leaf.dtype, jnp.inexact)
+    is_scalar = lambda leaf: not leaf.shape and is_float(leaf)
     return jax.tree.map(lambda x: lax.optimization_barrier(x) if is_scalar(x) else x, tree)
 
 
@@ -76,7 +76,6 @@ def reproduced(function: Staged, *args: Tree) -> Tree:
 
     One program may know the arguments as constants, and XLA folds those with other arithmetic.
     """
-    is_float = lambda leaf: jnp.issubdtype(leaf.dtype, jnp.inexact)
     hidden = jax.tree.map(lambda x: lax.optimization_barrier(x) if is_float(x) else x, args)
     rounding = Reproducible(lax.optimization_barrier(NEGATIVE_ZERO), never)
     return rounding.run(function, hidden, [True] * len(function.jaxpr.outvars))
@@ -232,4 +231,4 @@ def _is_power_of_two(atom: Any) -> bool:
 
 
 def _is_float(var: Any) -> bool:
-    return hasattr(var.aval, "dtype") and jnp.issubdtype(var.aval.dtype, jnp.inexact)
+    return is_float(var.aval)

@@ -29,6 +29,7 @@ from .._tracing.trees import (
     fill,
     get_row,
     is_empty,
+    is_float,
     keep,
     set_row,
     size_bytes,
@@ -270,7 +271,7 @@ def _spot_of(eqn: JaxprEqn, varying: list[bool], room: Room) -> _Spot | None:
     inside = [each for jaxpr in inner_jaxprs(eqn) for each in all_equations(jaxpr)]
     # A large mask is not recorded, but what is made of it may be small, as for `any(x > 0)`.
     reads_large = any(not room.fits(var.aval) for var in variables(eqn.invars))
-    is_decision = decides(eqn) or (reads_large and not all(_is_float(v.aval) for v in eqn.outvars))
+    is_decision = decides(eqn) or (reads_large and not all(is_float(v.aval) for v in eqn.outvars))
     if not (is_decision or any(map(may_decide, inside))) or uses_refs(eqn):
         return None
     if _can_be_recorded(eqn, inside) and room.fits([var.aval for var in eqn.outvars]):
@@ -298,7 +299,3 @@ def _in_lanes(alive: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
     sharding = sharding if any(sharding.spec) else None
     flags = lax.broadcast_in_dim(alive, new.shape, range(alive.ndim), out_sharding=sharding)
     return retype(lax.select(flags, new, old), jax.typeof(old))
-
-
-def _is_float(aval: Any) -> bool:
-    return hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jnp.inexact)

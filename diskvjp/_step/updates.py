@@ -10,7 +10,6 @@ import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
@@ -18,6 +17,7 @@ from .._tracing import compat
 from .._tracing.interpreter import Marked, retrace_marking
 from .._tracing.jaxprs import is_zero
 from .._tracing.staged import Staged
+from .._tracing.trees import is_float
 
 # An update is small if the array that it goes into is this many times larger.
 _SMALL = 8
@@ -64,5 +64,4 @@ def _add_at(array: jax.Array, update: jax.Array, starts: list[Any]) -> jax.Array
 def _is_plain(value: Any) -> bool:
     """Return whether it is an array of floats that no mesh is involved in."""
     aval = jax.typeof(value)
-    is_float = hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jnp.inexact)
-    return is_float and not any(aval.sharding.spec)
+    return is_float(aval) and not any(aval.sharding.spec)

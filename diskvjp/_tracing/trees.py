@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import unmapped_aval
 from jax.interpreters import ad
 
@@ -129,6 +130,11 @@ def add(tangents: Tree, others: Tree) -> Tree:
 def or_zeros(tree: Tree, types: Tree) -> Tree:
     """Return a tree with the leaves of `types`: those of `tree`, and zeros for its holes."""
     return fill(keep(tree, types), zeros(drop(types, tree)))
+
+
+def is_float(aval: Any) -> bool:
+    """Return whether it is real or complex. A token has no dtype, and is neither."""
+    return hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jnp.inexact)
 
 
 def size_bytes(types: Tree) -> int:
