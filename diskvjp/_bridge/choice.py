@@ -33,6 +33,10 @@ class Choice:
         """Return the profile if the store is open, else typical figures. It opens nothing."""
         return self._store(opened=False)._assumed_profile()
 
+    def stalled(self) -> contextlib.AbstractContextManager[None]:
+        """Add the time in a block to `stall_seconds`, if the store is open. It opens nothing."""
+        return self._store(opened=False)._stalled()
+
     @property
     def location(self) -> str:
         """The store's URI without credentials, for messages. It opens nothing."""

@@ -57,7 +57,7 @@ class Stats:
         bytes_written: The size of the records written.
         bytes_read: The size of the records read.
         bytes_stored: What the store holds now.
-        stall_seconds: How long computations have waited for the store.
+        stall_seconds: How long computations have waited for the store, streams and targets.
         replays: How often a loop ran forward again because its records were used up or lost.
         evictions: Runs that were removed to make room.
     """
@@ -180,7 +180,7 @@ class Io:
         try:
             with self.lock:
                 if not has_room():
-                    with self._stalled():
+                    with self.stalled():
                         self._changed.wait_for(has_room)
                 self._queued[record] = size
             # In a list that the write empties, so the buffer is free before the queue has room.
@@ -214,7 +214,7 @@ class Io:
             self._read_ahead(run, prefetch, following(window if ahead else 1), index)
             read = prefetch.reads.pop(index)
         try:
-            with contextlib.nullcontext() if read.done() else self._stalled():
+            with contextlib.nullcontext() if read.done() else self.stalled():
                 data = read.result()
         except CancelledError:
             raise StoreError(run.failure or "the store was cleared or closed") from None
@@ -255,7 +255,7 @@ class Io:
         self._reserve(StoredRecord(needy, -1, needy.layout), size_bytes)
 
     def await_writes(self, run: Run) -> None:
-        with self.lock, self._stalled():
+        with self.lock, self.stalled():
             self._changed.wait_for(lambda: all(record.run is not run for record in self._queued))
         self.check_open()
 
@@ -289,6 +289,15 @@ class Io:
         with self.lock:
             for name, amount in amounts.items():
                 self._counts[name] += amount
+
+    @contextlib.contextmanager
+    def stalled(self) -> Iterator[None]:
+        """Count the time in the block as a computation's wait."""
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.count(stall_seconds=time.perf_counter() - start)
 
     def stats(self) -> Stats:
         with self.lock:
@@ -364,14 +373,6 @@ class Io:
         with self.lock:
             self._prefetched.pop(read, None)
             self._changed.notify_all()
-
-    @contextlib.contextmanager
-    def _stalled(self) -> Iterator[None]:
-        start = time.perf_counter()
-        try:
-            yield
-        finally:
-            self.count(stall_seconds=time.perf_counter() - start)
 
     # What follows runs on the background threads.
 

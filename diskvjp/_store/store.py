@@ -111,6 +111,7 @@ class OpenStore:
         self.runs = Runs(self._io, self.saved.live_bytes)
         self._recordings: dict[int, Recordings] = {}
         self.stats, self.warn_of_failures = self._io.stats, self._io.warn_of_failures
+        self.stalled = self._io.stalled
         _open[self.id] = self
         # Handlers run last first, and this one needs what the backend's drivers tear down.
         atexit.unregister(_close_all)
@@ -240,6 +241,10 @@ class Store:
         return (
             opened.profile if opened else self._settings.profile(typical_speed(self._settings.uri))
         )
+
+    def _stalled(self) -> contextlib.AbstractContextManager[None]:
+        opened = find_store(self._id)
+        return opened.stalled() if opened else contextlib.nullcontext()
 
     def _close_now(self) -> None:
         with _opening:
