@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 
 from .._bridge.choice import Choice, StoreLike, choose_store
 from .._bridge.lossy import check_compression
@@ -45,6 +46,7 @@ class Options:
     progress: ProgressLike
     x64: bool
     sample_every: int | None = None
+    check_finite: bool = False
     is_marked: bool = False
     memory_share: float = 1
     is_strict: bool = True
@@ -59,6 +61,7 @@ def check_options(
     compression: str | None = None,
     progress: ProgressLike = False,
     sample_every: Any = None,
+    check_finite: Any = False,
 ) -> Options:
     if strategy not in STRATEGIES:
         raise ValueError(
@@ -79,6 +82,8 @@ def check_options(
         raise ValueError(
             f"sample_every must be None or a whole number from 1 up, not {sample_every!r}."
         )
+    if not isinstance(check_finite, bool | np.bool_):
+        raise TypeError(f"check_finite must be True or False, not {check_finite!r}.")
     check_compression(compression)
     return Options(
         choose_store(store),
@@ -89,4 +94,5 @@ def check_options(
         _Reporter(progress) if callable(progress) else bool(progress),
         bool(jax.enable_x64.value),
         sample_every and int(sample_every),
+        bool(check_finite),
     )
