@@ -165,8 +165,10 @@ class Put(Op):
             return super().run_eagerly(*args)
         if self.traits.effects:
             drain()
-            self.target.write(0, np.asarray(*args), self.limits)
-            self.target.flush(self.limits)
+            values = np.asarray(*args)
+            with self.limits.store.stalled():
+                self.target.write(0, values, self.limits)
+                self.target.flush(self.limits)
         return jnp.bool_(True)
 
     def jvp(self, args: Tree, tangents: Tree) -> tuple[Tree, Tree]:

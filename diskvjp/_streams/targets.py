@@ -141,7 +141,7 @@ class Writer:
             while self._queued and (
                 self._queued[0][0].done() or sum(size for _, size in self._queued) >= most_bytes
             ):
-                self._queued.popleft()[0].result()
+                self._limits.wait_for(self._queued.popleft()[0])
         except BaseException:  # The computation ends with this error, so the next starts clean.
             while self._queued:
                 self._queued.pop()[0].cancel()
