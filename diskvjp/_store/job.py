@@ -10,7 +10,9 @@ All state here is guarded by `Io.lock`. `_listing` keeps two threads from listin
 
 import collections
 import dataclasses
+import logging
 import threading
+import time
 from collections.abc import Iterable
 from typing import Any
 
@@ -19,15 +21,19 @@ from .._backends.folder import Folder
 from .._backends.jobs import FORMAT_VERSION, JOB_FILE, File, JobFolder, sealed
 from .._errors import StoreError, warn
 from .._sizes import format_size
+from .earlier import EarlierResults
 from .io import WRITE_LESS, Io, Run
+
+_logger = logging.getLogger("diskvjp")
 
 
 @dataclasses.dataclass(frozen=True)
 class Resume:
-    """What the user asked for."""
+    """What the user asked for, and when. A worker that gets it in a pickle is part of that run."""
 
     name: str
     every_seconds: float
+    since: float = dataclasses.field(default_factory=time.time, compare=False)
 
 
 class Job:
@@ -39,6 +45,7 @@ class Job:
 
     def __init__(self, resume: Resume, folder: Folder, io: Io) -> None:
         self.name, self.every_seconds, self.io = resume.name, resume.every_seconds, io
+        self.since, self._has_strayed = resume.since, False
         self.place = JobFolder.of(folder, resume.name)
         self._listing = threading.Lock()
         self._shelves: dict[int, Shelf] = {}
@@ -140,6 +147,19 @@ class Job:
             for shelf in self._shelves.values():
                 shelf.forget()
 
+    def report_straying(self, kind: str, source: str, left_behind: int) -> None:
+        """Say so once, since all that follows from a sweep with other inputs has them too."""
+        with self.io.lock:
+            has_strayed, self._has_strayed = self._has_strayed, True
+        if not has_strayed:
+            _logger.warning(
+                "Job %r has finished work that this run has not asked for: %d %s sweep(s) of the "
+                "loop at %s. None had these inputs, so this sweep runs, and so will all that "
+                "depend on it. If nothing was meant to change, look for what differs from run to "
+                "run, even by one bit: an unseeded generator, or a sum in the order of arrival.",
+                *(self.name, left_behind, kind, source),
+            )
+
     def warn(self, message: str) -> None:
         warn(f"In the resumable job {self.name!r} at {self.place.location}, {message}.")
 
@@ -171,6 +191,13 @@ class Shelf:
             raise StoreError(f"Cannot list {job.place.location}: {error}") from None
         self.note({File.parse(entry.name): entry.size_bytes for entry in entries})
         self._io.count(bytes_stored=sum(entry.size_bytes for entry in entries))
+        self._earlier = EarlierResults(entries, job.since)
+
+    def ask_for(self, sweep: str) -> int:
+        """Take note that a sweep begins. If it is new, return how many results it leaves behind."""
+        with self._io.lock:
+            self._earlier.ask_for(sweep)
+            return 0 if sweep in self._files else self._earlier.left_behind(sweep)
 
     def files(self, sweep: str) -> dict[File, int]:
         with self._io.lock:
@@ -230,6 +257,7 @@ class Shelf:
 
     def forget(self) -> None:
         self._files.clear()
+        self._earlier = EarlierResults((), self.job.since)
 
     def _path(self, file: File) -> str:
         return self.job.place.path(f"{self._name}/{file}")

@@ -19,6 +19,7 @@ import numpy as np
 import xxhash
 
 from .._backends.jobs import File, sealed
+from .earlier import program_of
 from .job import Shelf
 from .kept import KeptRecords, new_writer, parts
 from .layout import Layout
@@ -122,6 +123,8 @@ class Journal:
             self._passed_over = "the shards have no point of it in common"
         if _logger.isEnabledFor(logging.INFO):
             self._log(point)
+        if left_behind := self._shelf.ask_for(self.sweep):
+            self._job.report_straying(self.kind, self._outline.source, left_behind)
         self._found, self.position, self._saved_at = None, position, time.monotonic()
         if point:
             self._latest, self.records = point.manifest, point.records
@@ -257,17 +260,16 @@ class Journal:
         _logger.info(message, self._job.name, self.kind, self._outline.source, outcome)
 
     def _why_not(self) -> str:
-        kind, program, _ = self.sweep.split("-")
         if self._passed_over:
             return self._passed_over
         if self._shelf.files(self.sweep):
             return "it was stopped before its first point"
-        if self._shelf.has_sweep(f"{kind}-{program}"):
-            what = "inputs, cotangents" if kind == "backward" else "inputs, constants"
+        if self._shelf.has_sweep(program_of(self.sweep)):
+            what = "inputs, cotangents" if self.kind == "backward" else "inputs, constants"
             return f"its {what} or streams differ from those of every stored sweep"
-        if self._shelf.has_sweep(kind):
+        if self._shelf.has_sweep(self.kind):
             return "its step, constants, types, lossy setting or software are new to the job"
-        return f"the job holds no {kind} sweep yet"
+        return f"the job holds no {self.kind} sweep yet"
 
 
 def _position(file: File) -> int:
