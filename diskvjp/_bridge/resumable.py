@@ -13,7 +13,9 @@ import numpy as np
 import xxhash
 
 from .._errors import warn
-from .._store import FINISHED, Journal, Layout, Outline, Witness
+from .._store import FINISHED, Job, Journal, Layout, Outline, Witness
+from .._tracing.callbacks import NoFingerprintError, changed_keys
+from .._tracing.fingerprint import Fingerprint
 from .collection import collect
 from .host import HostSweep, ticket_for
 
@@ -28,11 +30,19 @@ class Task(NamedTuple):
     """
 
     kind: str
-    program: str
+    program: Fingerprint
     outline: Outline
     plan: tuple[str, dict[str, Any]]
     software: dict[str, str]
     new_witness: Callable[[], Witness] | None
+
+
+def warn_of_no_name(job: Job, source: str, cause: NoFingerprintError) -> None:
+    remedy = f". {cause.remedy}" if cause.remedy else ""
+    job.warn(
+        f"the gradient of the loop at {source} cannot be resumed, and starts again after a kill. "
+        f"It cannot be proved to do the same in another run, as its step holds {cause}{remedy}"
+    )
 
 
 class ResumableSweep(HostSweep):
@@ -57,9 +67,13 @@ class ResumableSweep(HostSweep):
         if task.kind == "replay":
             self._current = self._source
         elif self._job and not self._is_dead:
+            try:
+                keys = changed_keys(task.program.vouched)
+            except NoFingerprintError as cause:
+                return warn_of_no_name(self._job, task.outline.source, cause)
             self._job.begin_sweep(task.software, *task.plan)
             shelf = self._job.shelf(self.shard)
-            content = f"{task.program} {self._recorded_by} {inputs.tolist()}"
+            content = f"{task.program} {self._recorded_by} {inputs.tolist() + keys!a}"
             name = f"{task.program[:12]}-{xxhash.xxh3_128_hexdigest(content.encode())}"
             witness = task.new_witness() if task.new_witness and self.shard == 0 else None
             self._own = self._current = Journal(shelf, f"{task.kind}-{name}", task.outline, witness)

@@ -25,6 +25,7 @@ from .._streams.sources import is_source, source_at
 from .._streams.targets import Target, drain, watchers
 from .._tracing.fingerprint import NoFingerprintError
 from .._tracing.jaxprs import all_equations, op_of
+from .._tracing.staged import Staged
 from .._tracing.trees import Tree, fill, keep, nothing_of
 
 _DIGEST = jax.ShapeDtypeStruct((4,), np.uint32)
@@ -48,15 +49,22 @@ def with_data_for_keys(loop: Loop, args: Inputs, shards: Shards) -> Tree:
 
 def targets_of(loop: Loop) -> list[Target]:
     """Return the arrays that a loop writes, at any depth."""
-    targets: list[Target] = []
-    for op in filter(None, map(op_of, all_equations(loop.step.jaxpr))):
+    return list(dict.fromkeys(_targets_in(loop.step)))
+
+
+def _targets_in(function: Staged) -> Iterator[Target]:
+    for eqn in all_equations(function.jaxpr):
+        if (op := op_of(eqn)) is None or not op.traits.effects:
+            continue
         if isinstance(op.innermost, Put):
-            targets += [op.innermost.target] * bool(op.traits.effects)
+            yield op.innermost.target
         elif inner := getattr(op.innermost, "loop", None):
-            targets += targets_of(inner)
-        elif op.traits.effects:
-            raise NoFingerprintError("an effect within the derivative of an inner loop")
-    return list(dict.fromkeys(targets))
+            yield from _targets_in(inner.step)
+        else:  # Such as the derivative of an inner loop, which runs as a loop of its own.
+            types = eqn.params["structure"].unflatten(var.aval for var in eqn.invars)
+            if not isinstance(code := op.essence(*types), Staged):
+                raise NoFingerprintError(f"an effect of diskvjp's {op!r} operation")
+            yield from _targets_in(code)
 
 
 class WrittenRows:

@@ -17,7 +17,7 @@ import diskvjp
 from diskvjp._tracing.fingerprint import NoFingerprintError, fingerprint
 from diskvjp._tracing.staged import stage
 
-from .jobs import disk_scan
+from .jobs import disk_scan, gradient
 
 TABLE = np.linspace(0, 1, 2048, dtype=np.float32)
 
@@ -58,6 +58,19 @@ def test_each_change_is_a_miss(job, caplog):
         assert (run.segments, reason in caplog.text) == (segments, True), change
         # These two leave the forward sweep as it was, so only its records are made again.
         assert run.stats.replays == ("power" in change or "slope" in change)
+
+
+def test_only_a_job_that_strays_from_its_earlier_run_is_warned(job, caplog):
+    def warnings_of(*factors):
+        caplog.clear()
+        job.run(lambda: [gradient(PARAMS * factor).block_until_ready() for factor in factors])
+        return [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
+
+    assert not warnings_of(1, 2, 3, 4, 5)
+    assert not warnings_of(1, 2, 3, 4, 5, 6)
+    assert not warnings_of(1, 3, 5, 7)  # As one of two workers.
+    (message,) = warnings_of(1, 2, 3.001, 4.001)
+    assert "Job 'job' has finished work" in message and "5 forward sweep" in message
 
 
 @pytest.mark.slow
@@ -120,35 +133,6 @@ def test_foreign_code_has_no_fingerprint():
     call = jax.ffi.ffi_call("somebody_elses", jax.ShapeDtypeStruct((3,), np.float32))
     with pytest.raises(NoFingerprintError, match="ffi_call"):
         fingerprint(stage(call, jax.typeof(PARAMS)))
-
-
-def calling_back():
-    @jax.custom_vjp
-    def same(u):
-        return u
-
-    pulled_back = lambda _, pulled: (jax.pure_callback(np.negative, pulled, pulled),)
-    same.defvjp(lambda u: (u, None), pulled_back)
-    return lambda u: same(jnp.sin(u))
-
-
-def printing(u):
-    jax.debug.callback(lambda: None)
-    return jnp.sin(u)
-
-
-@pytest.mark.parametrize("wave", [calling_back(), printing])
-def test_a_callback_is_named_before_the_first_step(job, wave):
-    loss = lambda scan: lambda p: scan(lambda u, _: (wave(u), None), p, length=7)[0].sum()
-
-    def gradient(p):
-        with pytest.warns(diskvjp.StoreWarning, match=r"cannot be resumed.*host callback"):
-            forward = jax.jit(lambda p: jax.vjp(loss(disk_scan()), p)[1]).lower(p)
-        return forward.compile()(p)(1.0)[0]
-
-    run = job.run(gradient, PARAMS)
-    assert_close(run.results, jax.grad(loss(lax.scan))(PARAMS))
-    assert (run.segments, job.files()) == (6, {})
 
 
 @pytest.mark.slow

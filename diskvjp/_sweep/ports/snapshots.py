@@ -12,7 +12,7 @@ from typing import Any
 from ..._bridge.channel import Channel
 from ..._bridge.lossy import LOSSY
 from ..._bridge.points import Points, SavedPoints
-from ..._bridge.resumable import Task
+from ..._bridge.resumable import Task, warn_of_no_name
 from ..._loop.adjoint import Adjoint
 from ..._loop.loop import Inputs, Loop
 from ..._plan.identity import name_of, software
@@ -90,9 +90,6 @@ def _has_name(loop: Loop) -> bool:
     return True
 
 
-def _warn(loop: Loop, cause: Exception) -> None:
+def _warn(loop: Loop, cause: NoFingerprintError) -> None:
     if job := loop.options.store.open().job:
-        job.warn(
-            f"the gradient of the loop at {loop.source} cannot be resumed, and starts again after "
-            f"a kill. Its step holds {cause}, which cannot be proved to do the same in another run"
-        )
+        warn_of_no_name(job, loop.source, cause)

@@ -369,6 +369,15 @@ def called_back(eqn: JaxprEqn) -> Any:
     return getattr(eqn.params.get("callback"), "callback_func", None) if is_callback else None
 
 
+def callback_arguments(eqn: JaxprEqn) -> Any:
+    """Return the structure in which a `pure_callback`'s function gets the operands."""
+    return eqn.params["callback"].in_tree
+
+
+def body_of_custom_vmap(eqn: JaxprEqn) -> ClosedJaxpr | None:
+    return _closed(eqn.params["call"]) if eqn.primitive.name == "custom_vmap_call" else None
+
+
 def takes_whole_batches(eqn: JaxprEqn) -> bool:
     """Return whether it calls foreign code that promises to treat a `vmap`'s lanes one by one.
 
@@ -404,6 +413,10 @@ def is_named_axis(effect: Any) -> bool:
 
 def is_internal_ref(effect: Any) -> bool:
     return type(effect).__name__ == "InternalMutableArrayEffect"
+
+
+def is_from_pallas(value: Any) -> bool:
+    return type(value).__module__.startswith("jax._src.pallas.")
 
 
 def is_ref_access(effect: Any) -> bool:
