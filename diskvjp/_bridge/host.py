@@ -43,6 +43,7 @@ class HostSweep:
         self.ticket = self.ticket.copy()
         self.signature = self.signature, self.layout, self.shard
         self.is_over = False
+        self.segments_left = 0  # Once the one that is being undone has ended.
         store_id, number = _named_run(self.ticket, self.lanes)
         self._store = find_store(store_id) or self.choice.open()
         self._runs = self._store.runs
@@ -117,18 +118,17 @@ class HostSweep:
         self._is_dead = False
 
     def turn(self, segments: np.ndarray) -> None:
+        self.segments_left = int(segments)
         if self._run and self._kept_as and self._has_replayed:
             self._runs.offer(self._run)
 
     def get(self, index: np.ndarray) -> Sequence[Any]:
         """Answer `index + 1` and the record, or 0 and zeros. A stale flag could pass for true."""
-        echo, leaves = np.uint32(index + 1), self.layout.leaves
-        if self._run is not None:
-            found = self._runs.read(self._run, self._prefetch, int(index))
-            if not isinstance(found, str):
-                return echo, *map(_padded, found, leaves)
-            self._loss = found
-        return echo if self._is_dead else np.uint32(0), *(np.zeros(*leaf) for leaf in leaves)
+        arrays = self._read(int(index))
+        self.segments_left = int(index) + 1 if arrays is None else int(index)
+        if arrays is None:
+            return np.uint32(0), *self._zeros()
+        return np.uint32(index + 1), *arrays
 
     def close(self, done: np.ndarray, last: np.ndarray, *findings: np.ndarray) -> None:
         if done:
@@ -142,6 +142,17 @@ class HostSweep:
         """Give up the sweep, after an error that tells the user why."""
         self._runs.stop_replaying(self._kept_as)
         self._release(damaged=True, quietly=True)
+
+    def _read(self, index: int) -> list[np.ndarray] | None:
+        if self._run is not None:
+            found = self._runs.read(self._run, self._prefetch, index)
+            if not isinstance(found, str):
+                return list(map(_padded, found, self.layout.leaves))
+            self._loss = found
+        return self._zeros() if self._is_dead else None
+
+    def _zeros(self) -> list[np.ndarray]:
+        return [np.zeros(*leaf) for leaf in self.layout.leaves]
 
     def _end(self) -> None:
         self.is_over = True

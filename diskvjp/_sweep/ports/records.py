@@ -47,6 +47,14 @@ class RecordReads(Port):
         return token, self._strategy.with_record(segment, record)
 
 
+def record_writes(channel: Channel, strategy: Strategy) -> Port:
+    return RecordWrites(channel, strategy)
+
+
+def record_reads(channel: Channel, strategy: Strategy, example: Tree) -> Port:
+    return RecordReads(channel, strategy, example)
+
+
 def open_channel(
     loop: Loop,
     strategy: Strategy,
