@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from .._loop.loop import Inputs, Lifted, Loop, Outputs
+from .._streams.gradients import reads_tied_frames
 from .._tracing.staged import Axis, leading_axes, memoized, stage
 from .._tracing.trees import drop, fill, get_row, keep, mask_of, size_bytes
 
@@ -22,9 +23,14 @@ _LEAST_SHARED_BYTES = 2**18
 
 
 def shares_much(loop: Loop, axis: Axis, batched: Inputs) -> bool:
-    """Return whether the constants that all lanes share outweigh what each lane has of its own."""
+    """Return whether the constants that all lanes share outweigh what each lane has of its own.
+
+    A stream with a gradient always does: what a stopped lane adds to that cannot be taken back.
+    """
     if loop.masked or axis.name in loop.traits.axis_names or axis.spmd_name or axis.mesh_axis:
         return False
+    if reads_tied_frames(loop.step.jaxpr):
+        return True
     shared = jax.tree.leaves(drop(loop.types.consts, batched.consts))
     shared_bytes = size_bytes([t for t in shared if jnp.issubdtype(t.dtype, jnp.inexact)])
     own_bytes = size_bytes((loop.types.carry, keep(loop.types.consts, batched.consts)))

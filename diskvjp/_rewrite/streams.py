@@ -150,7 +150,7 @@ class _Follower:
             if is_op(Whole, eqn):
                 return [_view_of(eqn, args)]
             for at, arg in enumerate(args):
-                if is_view(arg) and _is_ignored(eqn, at):
+                if is_view(arg) and _is_ignored(eqn, at, has_tangent=arg.tie is not None):
                     args[at] = jnp.zeros(arg.shape, arg.dtype)
                 elif is_view(arg) and not self._keeps(eqn, at):
                     if id(arg) not in arrays:
@@ -261,8 +261,8 @@ def _region(eqn: JaxprEqn, view: View, *starts: Any) -> View:
 
 
 def _view_of(eqn: JaxprEqn, args: Sequence[Any]) -> View:
-    op, (key, first, stride) = op_of(eqn), args
-    return View(key, first, stride, op.shape, op.dtype, op.may_load)
+    op, (key, first, stride, tie) = op_of(eqn), eqn.params["structure"].unflatten(args)
+    return View(key, first, stride, op.shape, op.dtype, op.may_load, tie)
 
 
 def _follows(eqn: JaxprEqn, at: int, in_loop: bool) -> bool:
@@ -292,7 +292,7 @@ def _is_few(rows: int, length: int, for_one_step: bool) -> bool:
     return rows < length and (for_one_step or rows <= LONGEST_SHIFT + 1)
 
 
-def _is_ignored(eqn: JaxprEqn, at: int) -> bool:
+def _is_ignored(eqn: JaxprEqn, at: int, has_tangent: bool) -> bool:
     """Return whether a `custom_jvp` needs an operand's type at most, as one of Equinox's does."""
     body = compat.body_of(eqn) if compat.kind_of(eqn) is Kind.CUSTOM_JVP else None
     is_read = lambda function, pick: pick(function.only(mask_of(function.out_types)).in_types)
@@ -301,9 +301,10 @@ def _is_ignored(eqn: JaxprEqn, at: int) -> bool:
     function = stage(lambda *args: tuple(compat.bind(eqn, args)), *body.in_avals)
     is_float = lambda aval: jnp.issubdtype(aval.dtype, jnp.inexact)
     moving = tuple(
-        (is_float(aval) and other != at) or None for other, aval in enumerate(body.in_avals)
+        (is_float(aval) and (has_tangent or other != at)) or None
+        for other, aval in enumerate(body.in_avals)
     )
-    return not is_read(flattened(function.jvp(moving)), lambda types: types[0][at])
+    return not is_read(flattened(function.jvp(moving)), lambda types: types[0][at] or types[1][at])
 
 
 def _slice(eqn: JaxprEqn, _: bool, view: View) -> Any:

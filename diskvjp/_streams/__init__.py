@@ -6,6 +6,7 @@
 | `standin`, `handles` | `Stream`, and the numbers by which it passes through JAX |
 | `views` | a stream within a trace, and a scan over such |
 | `ops` | the operations `Whole`, `Rows` and `Put` |
+| `gradients`, `sums` | a stream's gradient; on the host, adding it up in its target |
 | `sources`, `cursors` | on the host: which array and region a key names, and reading it ahead |
 | `targets` | on the host: writing behind the computation |
 | `limits` | how long each may wait, and how much it may hold |

@@ -1,6 +1,8 @@
 """`stream` and `write_stream`."""
 
+import threading
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -14,8 +16,8 @@ from .arrays import Array
 from .dimensions import time_axis, time_dimension
 from .limits import limits_in_force
 from .ops import Put, check_devices, writing_traits
-from .sources import Source, source_of
-from .standin import Stream, replace_streams, streams_as_arrays, whole_stream
+from .sources import Source
+from .standin import Origin, Stream, origin_of, replace_streams, streams_as_arrays, whole_stream
 from .targets import Target, drain, has_writers
 
 __all__ = [
@@ -31,16 +33,17 @@ __all__ = [
 _LARGE_MEMMAP_BYTES = 32 * 2**20
 
 # Streams that were made under `jit` are constants of its program, whose end we cannot see.
-_compiled_in: dict[Source, Array] = {}
+_compiled_in: dict[Source, Origin] = {}
+_has_gradients = threading.Event()
 
 
-def stream(array_like: Any, axis: int | str | None = None) -> Any:
+def stream(array_like: Any, axis: int | str | None = None, gradient: Any = None) -> Any:
     """Return a stand-in for an array that stays on disk, with time as its leading axis.
 
     It can be a leaf of a disk loop's `xs`, an argument of a jitted function, or an array that an
-    offloaded function uses frame by frame. It is read a segment at a time, and is a constant for
-    differentiation. `stream[i]` reads one frame. `stream[a:b:c]` is a stream too, and so is
-    `stream[100:, shot, ::2]`, which reads only that region.
+    offloaded function uses frame by frame. It is read a segment at a time. `stream[i]` reads one
+    frame. `stream[a:b:c]` is a stream too, and so is `stream[100:, shot, ::2]`, which reads only
+    that region.
 
     Args:
         array_like: Anything with `shape`, `dtype` and slices: an array of Zarr, h5py, netCDF4,
@@ -49,21 +52,29 @@ def stream(array_like: Any, axis: int | str | None = None) -> Any:
             streams, one for each data variable that has the dimension of time.
         axis: The number or the name of the dimension that is time. The default is the first, with
             a warning if another looks like time. For a `Dataset` it is the one that looks so.
+        gradient: An array of floats with the same shape, such as `write_stream` takes; for a
+            `Dataset`, a dict of them for some of its variables. Without it, the stream is a
+            constant. With it, each backward pass for a gradient with respect to the stream
+            overwrites all of this array with that gradient, and `jax.grad` returns a stream of it.
+            It is complete once `store.flush()` returns.
 
     Raises:
-        TypeError: It is no such array, or JAX lacks its dtype.
-        ValueError: It has no such axis, or its file is closed.
+        TypeError: It is no such array, or JAX lacks its dtype, or `gradient` cannot hold floats.
+        ValueError: It has no such axis, or its file is closed, or `gradient` has another shape or
+            is read-only.
     """
     if isinstance(array_like, Stream):
         if axis not in (None, 0):
             raise ValueError("A stream's time axis is its first. Give axis with the array itself.")
+        if gradient is not None:
+            raise ValueError("Give gradient with the array itself, and then slice the stream.")
         return array_like
     if libraries.is_dataset(array_like):
-        return _streams_of_dataset(array_like, axis)
+        return _streams_of_dataset(array_like, axis, {} if gradient is None else gradient)
     array = _checked(array_like, "stream")
     if not array.shape:
         raise ValueError("A stream needs a leading axis for time, but this array has no axis.")
-    return _stream_along(array, time_axis(array, axis))
+    return _stream_along(array, time_axis(array, axis), gradient)
 
 
 def write_stream(target: Any, values: Any) -> None:
@@ -83,18 +94,7 @@ def write_stream(target: Any, values: Any) -> None:
             or cannot hold the values' dtype.
         ValueError: The shapes differ, or `target` is read-only or closed.
     """
-    if isinstance(target, jax.Array | Stream):
-        raise TypeError(
-            f"write_stream cannot change a {type(target).__name__}. Pass a Zarr array, a memmap or "
-            "an h5py dataset; under jit or offload, close over it, as an argument would be traced."
-        )
-    array, values = _checked(target, "write_stream"), jnp.asarray(values)
-    if libraries.is_lazy(target):
-        raise TypeError(
-            f"write_stream cannot change a {_kind_of(target)}: an assignment to it would never "
-            "reach a file. Pass the Zarr array, h5py dataset, netCDF4 variable or NumPy array that "
-            "is to hold the values."
-        )
+    array, values = _as_target(target, "write_stream"), jnp.asarray(values)
     if array.shape != values.shape or not values.ndim:
         raise ValueError(
             f"write_stream needs values with a time axis and a target of their shape, which is "
@@ -130,7 +130,7 @@ def warn_of_memmaps(leaves: list[Any]) -> None:
             warnings.warn(advice, stacklevel=3)
 
 
-def _stream_along(array: Array, axis: int) -> Stream:
+def _stream_along(array: Array, axis: int, gradient: Any) -> Stream:
     if array.shape[axis] >= 2**31:
         raise ValueError(
             f"A stream needs a leading axis for time, of fewer than 2**31 frames, but this array's "
@@ -139,26 +139,79 @@ def _stream_along(array: Array, axis: int) -> Stream:
     _check_dtype(array, array.stored_dtype)
     dtype = array.read_dtype(limits_in_force().patience_seconds)
     _check_dtype(array, dtype)
-    source = source_of(array, axis, dtype)
+    target = None if gradient is None else _target_for_gradient(gradient, array, dtype)
+    origin = origin_of(array, axis, dtype, target)
     if isinstance(jnp.add(np.int32(0), np.int32(0)), jax.core.Tracer):
-        _compiled_in[source] = array
-    return whole_stream(array, source)
+        _compiled_in[origin.source] = origin
+    return whole_stream(origin)
 
 
-def _streams_of_dataset(dataset: Any, axis: int | str | None) -> dict[Any, Stream]:
+def _target_for_gradient(raw: Any, array: Array, dtype: np.dtype[Any]) -> Array:
+    target = _as_target(raw, "A stream's gradient")
+    if not jnp.issubdtype(dtype, jnp.inexact):
+        raise TypeError(f"{array.name} holds {dtype}, so there is no gradient with respect to it.")
+    kind = jnp.complexfloating if dtype.kind == "c" else jnp.floating
+    held = target.stored_dtype
+    if not (_is_for_jax(held) and jnp.issubdtype(np.dtype(held).newbyteorder("="), kind)):
+        raise TypeError(f"The gradient's target, {target.name}, holds {held}, not {dtype}.")
+    if target.shape != array.shape:
+        raise ValueError(
+            f"The gradient's target, {target.name}, must have the shape of the stream's array, "
+            f"which is {array.shape}. It is never resized."
+        )
+    are_numpy = isinstance(raw, np.ndarray) and isinstance(array.raw, np.ndarray)
+    if raw is array.raw or (are_numpy and np.shares_memory(raw, array.raw)):
+        raise ValueError(
+            f"The gradient's target, {target.name}, is the stream's own array, which the backward "
+            "pass still has to read. Give it an array of its own."
+        )
+    if reason := target.why_unwritable():
+        raise ValueError(f"The gradient's target, {target.name}, {reason}.")
+    _has_gradients.set()
+    return target
+
+
+def _as_target(raw: Any, writer: str) -> Array:
+    if isinstance(raw, jax.Array | Stream):
+        raise TypeError(
+            f"{writer} cannot change a {type(raw).__name__}. Pass a Zarr array, a memmap or "
+            "an h5py dataset; under jit or offload, close over it, as an argument would be traced."
+        )
+    array = _checked(raw, writer)
+    if libraries.is_lazy(raw):
+        raise TypeError(
+            f"{writer} cannot change a {_kind_of(raw)}: an assignment to it would never "
+            "reach a file. Pass the Zarr array, h5py dataset, netCDF4 variable or NumPy array that "
+            "is to hold the values."
+        )
+    return array
+
+
+def _streams_of_dataset(dataset: Any, axis: int | str | None, gradients: Any) -> dict[Any, Stream]:
+    if not isinstance(gradients, Mapping):
+        raise TypeError(
+            "For a Dataset, gradient is a dict from the names of variables to their targets, not a "
+            f"{type(gradients).__name__}."
+        )
     variables = {name: Array(variable) for name, variable in dataset.data_vars.items()}
     time, streams = time_dimension(variables, axis), {}
     for name, array in variables.items():
         if time not in array.dimensions():
             continue
         if _is_for_jax(array.stored_dtype):
-            streams[name] = _stream_along(array, array.dimensions().index(time))
+            streams[name] = _stream_along(
+                array, array.dimensions().index(time), gradients.get(name)
+            )
         else:  # Such as the bounds of each time, which most files of the climate have.
             warnings.warn(
                 f"The Dataset's variable {name!r} gets no stream, as JAX has no dtype "
                 f"{array.stored_dtype}. Convert it to numbers, or leave it out with drop_vars.",
                 stacklevel=3,
             )
+    if unknown := [name for name in gradients if name not in streams]:
+        raise ValueError(
+            f"gradient names {unknown[0]!r}, but the Dataset's streams are {list(streams)}."
+        )
     return streams
 
 
@@ -204,7 +257,7 @@ def _unpickle(array: Any, rows: slice) -> Stream:
 
 
 def _complete_targets() -> None:
-    if has_writers():
+    if has_writers() or _has_gradients.is_set():
         jax.effects_barrier()
         drain()
 

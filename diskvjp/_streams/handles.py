@@ -5,7 +5,7 @@ a region of them. One cut is a start, a stride and a count for each axis of the 
 is longer than 1. Axes of length 1 go unnamed, so that dropping or adding one changes no number.
 
 A *handle* is a first row, a stride in time and a key. Each number is two digits, which are floats,
-so that `jax.grad` gets far enough to be told that a stream is constant.
+so that `jax.grad` gets far enough to give the stream a tie (see `gradients`) or to be refused.
 """
 
 from collections.abc import Sequence
@@ -17,6 +17,11 @@ import numpy as np
 
 _DIGIT = 2**16
 _MOST_CUTS = 32
+
+SECOND_DERIVATIVE = (
+    "The gradient with respect to a stream goes to its target, and cannot be differentiated again. "
+    "For second derivatives, pass the array itself."
+)
 
 
 class Numbers(NamedTuple):
@@ -98,5 +103,6 @@ def _constant(handle: jax.Array) -> jax.Array:
 def _refuse(*_: Any) -> Any:
     raise TypeError(
         "A stream is a constant, so there is no gradient with respect to it. Pass it as an "
-        "argument that is not differentiated, or close over it."
+        "argument that is not differentiated, or close over it; or name an array for its gradient, "
+        f"as in diskvjp.stream(source, gradient=target). {SECOND_DERIVATIVE}"
     )

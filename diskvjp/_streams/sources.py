@@ -53,6 +53,7 @@ class Source:
         region: The indices that it takes of each of the other axes.
         dtype: That of the values as their library decodes them.
         edges: The first row of each block, and the end.
+        gradient: That of the array to which its gradient goes, if there is one.
     """
 
     def __init__(self, array: Array, axis: int, dtype: np.dtype[Any], region: Region) -> None:
@@ -62,6 +63,7 @@ class Source:
         self.edges = block_edges(array, array.chunk_starts(axis), self.shape[0], row_bytes)
         self.block_count = len(self.edges) - 1
         self.block_rows = int(np.diff(self.edges).max(initial=1))
+        self.gradient: Source | None = None
         self._reading = threading.Lock()  # The array may not be safe for threads.
         # For each block: its checksum, the latest tick that saw that, and the latest that is stale.
         self._seen = np.zeros((self.block_count, 3), np.uint64)
@@ -165,14 +167,28 @@ def source_of(array: Array, axis: int, dtype: np.dtype[Any]) -> Source:
     return source
 
 
+def source_with_gradient(source: Source, gradient: Source) -> Source:
+    """Return a source of the same whole array, with another number for keys to know it by."""
+    other = Source(Array(source.raw), source.axis, source.dtype, source.region)
+    other.gradient, other._reading = gradient, source._reading
+    with _lock:
+        _sources[other.number] = other
+    return other
+
+
 def is_source(key: Any) -> bool:
     return int(key[0]) in _sources
 
 
 def source_at(key: Any) -> Source:
+    return whole_source_at(key).part([int(number) for number in key[2:]])
+
+
+def whole_source_at(key: Any) -> Source:
+    """Return the source of whole frames, whatever region the key names."""
     with contextlib.suppress(KeyError):
         if (source := _sources[int(key[0])]).raw is not None:
-            return source.part([int(number) for number in key[2:]])
+            return source
     raise StoreError(
         "A stream is gone, or belongs to another process. Keep the stream or its array for as long "
         "as functions and pullbacks that read it are called."

@@ -16,10 +16,11 @@ import numpy as np
 from .._tracing import compat
 from .._tracing.trees import Tree
 from .arrays import Array
+from .gradients import tie_for
 from .handles import AxisCut, cut, handle_of, is_handle, numbers_in
 from .limits import limits_in_force
 from .ops import NOT_BY_LANE, needs_whole
-from .sources import Source, next_tick, source_of
+from .sources import Source, next_tick, source_of, source_with_gradient
 from .views import View, saturated
 
 _MAPS = {
@@ -39,6 +40,15 @@ class Origin(NamedTuple):
 
     source: Source
     array: Array
+    target: Array | None = None
+
+
+class Kind(NamedTuple):
+    """What JAX knows of a stream, apart from its leaves."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    has_target: bool
 
 
 @jax.tree_util.register_pytree_node_class
@@ -49,19 +59,23 @@ class Stream:
     function that is mapped over a tree means the data, and no check of its result could tell: `abs`
     or `[:20]` leave a handle as it is. So such a function gets the stream itself, which slices
     rightly and refuses the rest.
+
+    One that `has_target` for a gradient gets a second leaf, its tie (see `gradients`), at the
+    moment when `jax.grad` or its like puts it together from a handle that has a tangent.
     """
 
     __array_ufunc__ = None
 
     def __init__(
-        self, shape: tuple[int, ...], dtype: Any, handle: Any, owner: Origin | None = None
+        self, kind: Kind, handle: Any, owner: Origin | None = None, ties: Sequence[Any] = ()
     ) -> None:
-        self.shape, self._dtype, self._given = shape, dtype, handle
+        self.shape, self._kind, self._given = kind.shape, kind, handle
         self._owner = owner  # `None` if this was made from a handle.
+        self._ties = tuple(ties)  # One, or none. JAX may put anything in a leaf, even `None`.
 
     @property
     def dtype(self) -> Any:
-        return jax.dtypes.canonicalize_dtype(self._dtype)
+        return jax.dtypes.canonicalize_dtype(self._kind.dtype)
 
     @property
     def ndim(self) -> int:
@@ -120,30 +134,30 @@ class Stream:
             raise TypeError(
                 "Only a stream that diskvjp.stream returned, or a slice, can be pickled."
             )
-        source, array = self._owner
-        return _unpickle, (array.raw, source.axis, self.shape, self._given)
+        source, array, target = self._owner
+        return _unpickle, (array.raw, source.axis, self.shape, self._given, target and target.raw)
 
     def __deepcopy__(self, memo: Any) -> "Stream":
         return self
 
     def view(self) -> View:
         first, stride, key = numbers_in(self._handle())
-        return View(key, first, stride, self.shape, self.dtype)
+        return View(key, first, stride, self.shape, self.dtype, tie=next(iter(self._ties), None))
 
     def tree_flatten(self) -> tuple[Any, Any]:
         has_handle = is_handle(self._given)
         if has_handle and _as_arrays.get():
             return [self.view().whole()], None
+        kind = self._kind._replace(dtype=self.dtype)
         if has_handle and _is_mapped_by_user():
-            leaf = StreamAsLeaf(self.shape, self._dtype, self._given, self._owner)
-            return [leaf], (self.shape, self.dtype)
-        return [self._handle()], (self.shape, self.dtype)
+            return [StreamAsLeaf(self._kind, self._given, self._owner, self._ties)], kind
+        return [self._handle(), *self._ties], kind
 
     @classmethod
     def tree_unflatten(cls, kind: Any, leaves: Any) -> Any:
-        (handle,) = leaves
+        handle, *ties = leaves
         if isinstance(handle, Stream):
-            return Stream(handle.shape, handle._dtype, handle._given, handle._owner)
+            return Stream(handle._kind, handle._given, handle._owner, handle._ties)
         if isinstance(handle, jax.Array | np.ndarray) and _is_mapped_by_user():
             return handle  # Such as a frame that the function has picked.
         if isinstance(handle, jax.core.Tracer) and kind and not is_handle(handle):
@@ -151,14 +165,21 @@ class Stream:
                 "JAX has taken a stream apart as if it were in memory. Scan over it with "
                 f"diskvjp.scan_with_disk_residuals, or under diskvjp.offload. {NOT_BY_LANE}"
             )
-        return cls(kind[0], kind[1], handle) if kind else handle
+        if not kind:
+            return handle
+        may_need_tie = kind.has_target and not ties and isinstance(handle, jax.core.Tracer)
+        if may_need_tie and (tie := tie_for(handle)) is not None:
+            return cls(kind, jax.lax.stop_gradient(handle), ties=[tie])
+        return cls(kind, handle, ties=ties)
 
     def _handle(self) -> Any:
         if self._owner is None:
             return self._given
-        source, array = self._owner
+        source, array, _ = self._owner
         array.check_open()
         source.keep_a_while()
+        if source.gradient:
+            source.gradient.keep_a_while()
         first, stride, key = numbers_in(self._given)
         return handle_of(first, stride, [source.number, next_tick(), *key[2:]])
 
@@ -174,7 +195,8 @@ class Stream:
         first, stride, key = numbers_in(self._handle() if is_traced else self._given)
         key = cut(key, self.shape[1:], spans)
         handle = handle_of(first + stride * rows.start, stride * rows.stride, key)
-        return Stream(tuple(shape), self._dtype, handle, None if is_traced else self._owner)
+        kind = self._kind._replace(shape=tuple(shape))
+        return Stream(kind, handle, None if is_traced else self._owner, self._ties)
 
     def _array(self, operation: str) -> jax.Array:
         if not _as_arrays.get():
@@ -251,17 +273,28 @@ def replace_streams(tree: Tree, replacement: Any) -> Tree:
     return jax.tree.map(lambda x: replacement(x) if is_stream(x) else x, tree, is_leaf=is_stream)
 
 
-def whole_stream(array: Array, source: Source) -> Stream:
-    handle = handle_of(0, 1, [source.number, 0])
-    return Stream(source.shape, source.dtype, handle, Origin(source, array))
+def origin_of(array: Array, axis: int, dtype: Any, target: Array | None) -> Origin:
+    source = source_of(array, axis, dtype)
+    if target is not None:
+        held = np.dtype(target.stored_dtype).newbyteorder("=")
+        source = source_with_gradient(source, source_of(target, axis, held))
+    return Origin(source, array, target)
 
 
-def _unpickle(raw: Any, axis: int, shape: tuple[int, ...], handle: np.ndarray) -> Stream:
-    array = Array(raw)
-    source = source_of(array, axis, array.read_dtype(limits_in_force().patience_seconds))
+def whole_stream(origin: Origin) -> Stream:
+    source = origin.source
+    kind = Kind(source.shape, source.dtype, has_target=origin.target is not None)
+    return Stream(kind, handle_of(0, 1, [source.number, 0]), origin)
+
+
+def _unpickle(
+    raw: Any, axis: int, shape: tuple[int, ...], handle: np.ndarray, raw_target: Any = None
+) -> Stream:
+    array, target = Array(raw), None if raw_target is None else Array(raw_target)
+    origin = origin_of(array, axis, array.read_dtype(limits_in_force().patience_seconds), target)
     first, stride, key = numbers_in(handle)
-    handle = handle_of(first, stride, [source.number, *key[1:]])
-    return Stream(shape, source.dtype, handle, Origin(source, array))
+    handle = handle_of(first, stride, [origin.source.number, *key[1:]])
+    return Stream(Kind(shape, origin.source.dtype, target is not None), handle, origin)
 
 
 def _is_integer(index: Any) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 from jax.lax import scan
 
 from .._tracing.trees import Tree
+from .gradients import tied
 from .handles import AxisCut, cut
 from .limits import limits_in_force
 from .ops import Whole, check_devices, rows_op
@@ -22,7 +23,10 @@ _bodies: weakref.WeakKeyDictionary[Any, dict[bool, Any]] = weakref.WeakKeyDictio
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class View:
-    """Rows `first`, `first + stride` and so on of the source that `key` names."""
+    """Rows `first`, `first + stride` and so on of the source that `key` names.
+
+    It has a `tie` if it is being differentiated (see `gradients`).
+    """
 
     key: Any
     first: Any
@@ -30,16 +34,20 @@ class View:
     shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
     dtype: Any = dataclasses.field(metadata={"static": True})
     may_load: bool = dataclasses.field(default=False, metadata={"static": True})
+    tie: Any = None
 
     def whole(self) -> jax.Array:
-        return Whole(self.shape, self.dtype, self.may_load)(self.key, self.first, self.stride)
+        op = Whole(self.shape, self.dtype, self.may_load)
+        return op(self.key, self.first, self.stride, self.tie)
 
     def read(self, rows: Any) -> jax.Array:
         """Return the frames of an array of rows, which must all exist."""
         check_devices(rows)
         x64 = bool(jax.enable_x64.value)
         op = rows_op(jnp.shape(rows), self.shape[1:], self.dtype, limits_in_force(), x64)
-        return op(self.key, self.first + self.stride * jnp.asarray(rows, np.int32))
+        rows = self.first + self.stride * jnp.asarray(rows, np.int32)
+        frames = op(self.key, rows)
+        return frames if self.tie is None else tied(frames, self.key, rows, self.tie)
 
     def part(self, start: Any, step: int, length: int) -> "View":
         first, stride = self.first + self.stride * start, self.stride * np.int32(step)

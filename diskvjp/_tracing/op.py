@@ -63,12 +63,14 @@ class Op:
         out_types: The types of its results.
         traits: Those of the user's code that it runs.
         is_silent: Its effects only repeat another's, so it is dead code once its results are.
+        transposes_zero: It is transposed even if all of its cotangents are zero.
     """
 
     out_types: Tree
     traits: Traits
     is_sweep = False
     is_silent = False
+    transposes_zero = False
 
     def __call__(self, *args: Tree) -> Tree:
         leaves, structure = jax.tree.flatten(args)
@@ -294,7 +296,7 @@ def _transpose(cotangents: Sequence[Any], *leaves: Any, op: Op, structure: Any) 
         [leaf if aval is None else None for leaf, aval in zip(leaves, linear)]
     )
     given = _with_holes(jax.tree.structure(op.out_types), cotangents)
-    if is_empty(given):
+    if is_empty(given) and not op.transposes_zero:
         return [None] * len(leaves)
     types = structure.unflatten(linear)
     return structure.flatten_up_to(keep(op.transpose(args, types, given), types))
