@@ -33,10 +33,11 @@ class Segment(NamedTuple):
         is_last: No segment follows it in this sweep. A while loop knows that only afterwards.
         carry: The carry at its start.
         is_intact: False if its record is lost. It then has no steps.
-        frames: For each read of a stream, what each of its steps reads.
+        frames: From a step's number to what that step reads from streams.
         decisions: What each of its steps decided in the forward sweep.
         tape: What each of its steps stores.
         deliveries: For each write to a target, what each of its steps writes.
+        faults: With `check_finite`, the step at which each leaf ceased to be finite.
     """
 
     number: Index
@@ -49,6 +50,7 @@ class Segment(NamedTuple):
     decisions: Tree = None
     tape: Tree = None
     deliveries: Tree = None
+    faults: Tree = None
 
 
 class Course(Protocol[State]):
