@@ -193,7 +193,7 @@ def test_what_cannot_go_to_one_array_is_refused():
         jax.grad(lambda scale: jax.grad(loss)(forcing, scale)[3].sum())(1.0)
     with pytest.raises(TypeError, match="no tangent"):
         jax.jvp(loss, (forcing,), (forcing,))
-    with pytest.raises(Exception, match="(?i)two arguments"):
+    with pytest.raises(Exception, match=r"(?i)two arguments"):
         jax.grad(lambda a, b: loss(a) + loss(b), (0, 1))(forcing[:10], forcing[10:])
 
 
