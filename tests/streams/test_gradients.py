@@ -132,7 +132,7 @@ def test_a_rule_that_uses_only_the_tangent_is_not_taken_to_ignore_the_stream(sto
     through = jax.custom_jvp(lambda x: jnp.ones(x.shape))
     through.defjvp(lambda x, dx: (through(*x), 2 * dx[0]))
     loss = diskvjp.offload(lambda f: forced(lax.scan, 0.9, through(f)), store=store)
-    with pytest.raises(TypeError, match="custom_jvp .* needs the whole"):
+    with pytest.raises(TypeError, match=r"custom_jvp .* needs the whole"):
         jax.grad(loss)(diskvjp.stream(VALUES, gradient=Target()))
 
 
