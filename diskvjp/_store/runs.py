@@ -158,6 +158,10 @@ class Runs:
             self._io.delete(run, [index])
         return arrays
 
+    def delete(self, run: SweepRun, index: int) -> None:
+        """Delete one record of a run that is kept."""
+        self._io.delete(run, [index])
+
     def release(self, run: SweepRun, prefetch: Prefetch, damaged: bool, quietly: bool) -> None:
         """End one sweep's use of a run, which stays only if it is sound and others can find it."""
         with self._lock:
