@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from .._ad.convert import run_on_disk
 from .._bridge.choice import StoreLike
 from .._loop.options import check_options
 from .._tracing.arguments import Static
+from .._tracing.staged import memoized
 from .._tracing.trees import Tree, types_of, zeros
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -24,6 +25,7 @@ def checkpoint(
     strategy: str = "auto",
     compression: str | None = None,
     static_argnums: int | Sequence[int] = (),
+    check_finite: bool = False,
 ) -> F:
     """Like `jax.checkpoint`, but what the backward pass needs goes to a store. Also a decorator.
 
@@ -38,12 +40,18 @@ def checkpoint(
             it may write nothing. `"carries"` writes its arguments and recomputes it.
         compression: As for `scan_with_disk_residuals`.
         static_argnums: The positional arguments that are not traced.
+        check_finite: Fail if a result or a cotangent is not finite, as a loop does at its step 0.
     """
-    if fun is None:
-        settings: Any = {"store": store, "strategy": strategy, "compression": compression}
-        return cast(F, functools.partial(checkpoint, static_argnums=static_argnums, **settings))
     strategy = "residuals" if strategy == "auto" else strategy
-    check_options(store, strategy, compression=compression)
+    settings: Any = {
+        "store": store,
+        "strategy": strategy,
+        "compression": compression,
+        "check_finite": check_finite,
+    }
+    if fun is None:
+        return cast(F, functools.partial(checkpoint, static_argnums=static_argnums, **settings))
+    check_options(**settings)
     numbers = (static_argnums,) if isinstance(static_argnums, int) else tuple(static_argnums)
 
     # The same body for the same static arguments, if they are of kinds that cannot change.
@@ -72,14 +80,25 @@ def checkpoint(
         body = body_for(Static(tuple(fixed.items())), Static(structure))
 
         def one_step() -> Tree:
-            if strategy == "carries":
-                _, results = scan(body, traced, None, 1)
-            else:
-                _, results = scan(
-                    body, None, jax.tree.map(lambda x: jnp.asarray(x)[None], traced), 1
-                )
-            return jax.tree.map(lambda result: result[0], results)
+            carry, x = (traced, None) if strategy == "carries" else (None, traced)
+            xs = jax.tree.map(lambda x: jnp.asarray(x)[None], x)
+            if not check_finite:
+                return jax.tree.map(lambda result: result[0], scan(body, carry, xs, 1)[1])
+            closed, shapes = jax.make_jaxpr(body, return_shape=True)(carry, x)
+            _, types = jax.tree.unflatten(jax.tree.structure(shapes), closed.out_avals)
+            return scan(_with_result_in_carry(body), _Call(carry, zeros(types)), xs, 1)[0].result
 
-        return run_on_disk(one_step, check_options(store, strategy, compression=compression))
+        return run_on_disk(one_step, check_options(**settings))
 
     return cast(F, checkpointed)
+
+
+class _Call(NamedTuple):
+    arguments: Tree
+    result: Tree
+
+
+@memoized
+def _with_result_in_carry(body: Callable[[Tree, Tree], Tree]) -> Callable[[_Call, Tree], Tree]:
+    """That is where `check_finite` looks."""
+    return lambda call, x: (_Call(*body(call.arguments, x)), None)

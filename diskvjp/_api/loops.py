@@ -41,6 +41,7 @@ def scan_with_disk_residuals(
     compression: str | None = None,
     progress: ProgressLike = False,
     sample_every: int | None = None,
+    check_finite: bool = False,
 ) -> tuple[Carry, Y]:
     """`jax.lax.scan`, with a gradient whose memory does not grow with the number of steps.
 
@@ -76,6 +77,9 @@ def scan_with_disk_residuals(
         sample_every: For a step that is linear or affine in its carry, take the terms that multiply
             the carry by a closed-over value at every so many steps only. The gradient for those
             values is approximate, and needs that many times fewer records.
+        check_finite: Fail at the first step that puts NaN or infinity into the carry or into a
+            cotangent, and name the sweep, the step and the leaf. A leaf that was not finite to
+            begin with does not count.
 
     Returns:
         The final carry and the stacked outputs, as from `lax.scan`.
@@ -86,7 +90,7 @@ def scan_with_disk_residuals(
         StoreError: The store cannot be written.
     """
     options = check_options(
-        store, strategy, segment_length, memory, compression, progress, sample_every
+        store, strategy, segment_length, memory, compression, progress, sample_every, check_finite
     )
     _checked(xs)
     return run_on_disk(lambda: _scan(f, init, xs, length, reverse, unroll), options)
@@ -104,6 +108,7 @@ def while_loop_with_disk_residuals(
     compression: str | None = None,
     progress: ProgressLike = False,
     sample_every: int | None = None,
+    check_finite: bool = False,
 ) -> Carry:
     """`jax.lax.while_loop`, which unlike the original can be differentiated in reverse mode.
 
@@ -112,7 +117,7 @@ def while_loop_with_disk_residuals(
     `scan_with_disk_residuals`.
     """
     options = check_options(
-        store, strategy, segment_length, memory, compression, progress, sample_every
+        store, strategy, segment_length, memory, compression, progress, sample_every, check_finite
     )
     return run_on_disk(lambda: while_loop(cond_fun, body_fun, init_val), options)
 
@@ -131,13 +136,14 @@ def fori_loop_with_disk_residuals(
     compression: str | None = None,
     progress: ProgressLike = False,
     sample_every: int | None = None,
+    check_finite: bool = False,
 ) -> Carry:
     """`jax.lax.fori_loop`, which can be differentiated in reverse mode even with traced bounds.
 
     The keyword arguments after `unroll` are those of `scan_with_disk_residuals`.
     """
     options = check_options(
-        store, strategy, segment_length, memory, compression, progress, sample_every
+        store, strategy, segment_length, memory, compression, progress, sample_every, check_finite
     )
     return run_on_disk(lambda: fori_loop(lower, upper, body_fun, init_val, unroll=unroll), options)
 
@@ -155,6 +161,7 @@ def plan(
     compression: str | None = None,
     progress: ProgressLike = False,
     sample_every: int | None = None,
+    check_finite: bool = False,
 ) -> Plan:
     """Return what the gradient of `scan_with_disk_residuals` will do, without running it.
 
@@ -169,7 +176,7 @@ def plan(
         length: Its length. The keyword arguments are those of `scan_with_disk_residuals`.
     """
     options = check_options(
-        store, strategy, segment_length, memory, compression, progress, sample_every
+        store, strategy, segment_length, memory, compression, progress, sample_every, check_finite
     )
     with jax.disable_jit(False):
         closed = jax.make_jaxpr(lambda init, xs: _scan(f, init, xs, length))(init, _checked(xs))

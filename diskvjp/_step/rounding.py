@@ -147,7 +147,7 @@ class Reproducible:
 def _is_a_plain_loop(eqn: JaxprEqn) -> bool:
     """Return whether it is a disk loop that runs as the `lax` loop."""
     op = op_of(eqn) and op_of(eqn).innermost
-    if not hasattr(op, "loop") or op.is_sweep:
+    if not hasattr(op, "loop") or op.is_sweep or op.loop.options.check_finite:
         return False
     return not any(map(op_of, all_equations(op.loop.step.jaxpr)))
 

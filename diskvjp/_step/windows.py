@@ -117,7 +117,7 @@ class Windows:
         profile = self.loop.options.store.assumed_profile()
         shares = 1 + len(self.reads) + len(self.puts)
         buffer_bytes = profile.buffer_bytes and max(1, profile.buffer_bytes // shares)
-        return Limits(buffer_bytes, profile.patience_seconds)
+        return Limits(buffer_bytes, profile.patience_seconds, self.loop.options.store)
 
 
 @memoized
@@ -161,12 +161,13 @@ def windows_of(loop: Loop) -> Windows:
 
 def with_store_limits(step: Staged, loop: Loop) -> Staged:
     """Let the reads that stay in a step, at any depth, wait as long as the loop's store does."""
-    patience_seconds = loop.options.store.assumed_profile().patience_seconds
+    store = loop.options.store
+    patience_seconds = store.assumed_profile().patience_seconds
 
     def limited(eqn: JaxprEqn) -> JaxprEqn:
         if not is_op(Rows, eqn):
             return eqn if op_of(eqn) else compat.map_inner_jaxprs(eqn, within)
-        limits = op_of(eqn).limits._replace(patience_seconds=patience_seconds)
+        limits = op_of(eqn).limits._replace(patience_seconds=patience_seconds, store=store)
         op = dataclasses.replace(op_of(eqn), limits=limits)
         return eqn.replace(params={**eqn.params, "op": op})
 

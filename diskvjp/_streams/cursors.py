@@ -130,7 +130,7 @@ class _Cursor:
             index = int(blocks[start])
             block = self._held[index]
             assert block.reading is not None
-            block.reading.result()
+            self._limits.wait_for(block.reading)
             source.check(index, block.checksum, self._tick)
             np.take(block.rows, offsets[start:stop], 0, into[start:stop], "clip")
         return not is_last and rows.max() + moved >= 0 and first + moved < source.shape[0]

@@ -8,6 +8,8 @@
 | `strategy`, `carries`, `residuals` | what a record holds, and how a segment is undone from it |
 | `ports/` | what passes between the device and the host around each segment |
 | `stepper`, `repeat`, `revolve` | the steps within a segment |
+| `backward_step` | the step that a strategy runs over the residuals |
 | `drift` | checks that a recomputed segment ends where the first run did |
+| `finite` | `check_finite` |
 | `streaming` | the sweep of a loop that is not differentiated |
 """

@@ -13,7 +13,7 @@ from jax import lax
 
 from .._bridge.record import RecordType
 from .._bridge.shards import Shards
-from .._loop.loop import Inputs, Outputs
+from .._loop.loop import Inputs
 from .._plan.records import carry_record
 from .._planner import Plan
 from .._step.decisions import script_of, unscripted
@@ -37,7 +37,7 @@ class _Stacks(NamedTuple):
 class _Blocks(NamedTuple):
     """What undoing a block changes. `end` is that of the segment, once that has been reached."""
 
-    back: Outputs
+    back: Tree
     tape: Tree
     end: Signature
 
@@ -118,11 +118,11 @@ class Carries(Strategy):
         check = self._signer.compare(state.check, segment, start, blocks.end)
         return Undoing(blocks.back, check, _Stacks(checkpoints, blocks.tape))
 
-    def apply(self, segment: Segment, linear: Undo, back: Outputs) -> tuple[Tree, Outputs]:
+    def apply(self, segment: Segment, linear: Undo, back: Tree) -> tuple[Tree, Tree]:
         """Each step's residuals are used at once, so this needs no tape."""
         segment = segment._replace(decisions=segment.decisions or ())
 
-        def one(done: Index, both: tuple[Tree, Outputs]) -> tuple[Tree, Outputs]:
+        def one(done: Index, both: tuple[Tree, Tree]) -> tuple[Tree, Tree]:
             at = segment.start + done
             carry, _, stored = self.stepper.step(self._taping, segment, both[0], at)
             return carry, linear(at, stored, both[1])

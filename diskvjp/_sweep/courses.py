@@ -5,8 +5,6 @@ skipping a segment needs no branch, which would copy the cotangents.
 """
 
 import dataclasses
-import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -17,13 +15,14 @@ from .._bridge.points import FINISHED
 from .._loop.loop import Outputs
 from .._tracing.staged import Staged
 from .._tracing.trees import Tree, stacked_types, zeros
+from .backward_step import BackwardStep
 from .driver import Index, Segment
+from .finite import Watch
 from .repeat import part_counts, parts_of
 from .stepper import Stepper, Stepping
 from .strategy import Strategy, Undoing
 
-SegmentStep = Callable[[Segment, Index, Tree, Outputs], Outputs]
-"""An `Undo` that is still to be told its segment."""
+MOST_STEPS = 2**31 - 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +33,7 @@ class ForwardCourse:
     step: Staged
     segment_length: int
     stop: Index
+    watch: Watch | None = None
 
     def goes_on(self, state: Stepping) -> jax.Array:
         return state.is_before(self.stop)
@@ -44,18 +44,19 @@ class ForwardCourse:
         )
 
     def run(self, state: Stepping, segment: Segment) -> tuple[Stepping, Segment]:
-        steps, length = self.stepper.loop.length, self.segment_length
+        steps, length, watch = self.stepper.loop.length, self.segment_length, self.watch
         empty = zeros(stacked_types(self.step.out_types.ys.deliveries, length))
         counts = part_counts(steps and {steps}, length)
-        state = state._replace(deliveries=empty)
-        state = self.stepper.advance(self.step, segment, state, segment.stop, counts)
+        state = state._replace(deliveries=empty, faults=watch and watch.no_faults())
+        state = self.stepper.advance(self.step, segment, state, segment.stop, counts, watch)
         segment = segment._replace(
             stop=state.at,
             is_last=~self.goes_on(state),
             tape=state.tape,
             deliveries=state.deliveries,
+            faults=watch and watch.after_segment(state.faults, state.carry),
         )
-        return state._replace(deliveries=None), segment
+        return state._replace(deliveries=None, faults=None), segment
 
     def point(self, state: Stepping) -> tuple[Index, Stepping]:
         return jnp.where(self.goes_on(state), state.at, FINISHED), state._replace(tape=None)
@@ -74,7 +75,7 @@ class BackwardCourse:
     """Runs `step` over the residuals of each record, last to first unless it goes `in_order`."""
 
     strategy: Strategy
-    step: SegmentStep
+    step: BackwardStep
     steps: Index
     in_order: bool
 
@@ -91,13 +92,15 @@ class BackwardCourse:
         return segment._replace(is_last=state.left == 1)
 
     def run(self, state: Reading, segment: Segment) -> tuple[Reading, Segment]:
-        step, undoing = functools.partial(self.step, segment), state.undoing
+        step = self.step.within(segment)
+        undoing = state.undoing._replace(back=self.step.enter(state.undoing.back))
         if self.in_order:
             undoing = undoing._replace(back=self.strategy.apply(segment, step, undoing.back)[1])
         else:
             undoing = self.strategy.undo(segment, step, undoing)
+        back, segment = self.step.leave(undoing.back, segment)
         left = state.left - segment.is_intact.astype(np.int32)
-        return Reading(left, undoing, is_stuck=~segment.is_intact), segment
+        return Reading(left, undoing._replace(back=back), is_stuck=~segment.is_intact), segment
 
     def point(self, state: Reading) -> tuple[Index, Reading]:
         undone = jnp.maximum(self.steps - state.left * self.strategy.plan.segment_length, 0)
@@ -116,7 +119,7 @@ class AlongsideCourse:
     """Runs the loop again, with `step` after each of its own. That needs no record."""
 
     strategy: Strategy
-    step: SegmentStep
+    step: BackwardStep
     steps: Index
 
     def goes_on(self, state: Accompanying) -> jax.Array:
@@ -127,8 +130,9 @@ class AlongsideCourse:
         return segment._replace(carry=state.carry)
 
     def run(self, state: Accompanying, segment: Segment) -> tuple[Accompanying, Segment]:
-        step = functools.partial(self.step, segment)
-        carry, back = self.strategy.apply(segment, step, state.back)
+        step, first = self.step.within(segment), self.step.enter(state.back)
+        carry, last = self.strategy.apply(segment, step, first)
+        back, segment = self.step.leave(last, segment)
         return Accompanying(state.done + 1, carry, back), segment
 
     def point(self, state: Accompanying) -> tuple[Index, Accompanying]:

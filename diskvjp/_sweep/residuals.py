@@ -4,7 +4,6 @@ from typing import Any
 
 from .._bridge.record import RecordType
 from .._bridge.shards import Shards
-from .._loop.loop import Outputs
 from .._plan.records import tape_record
 from .._tracing.staged import Staged
 from .._tracing.trees import Tree
@@ -39,5 +38,5 @@ class Residuals(Strategy):
         start, stop, tape = segment.start, segment.stop, segment.tape
         return state._replace(back=self.over_tape(undo, start, stop, tape, state.back, True))
 
-    def apply(self, segment: Segment, linear: Undo, back: Outputs) -> tuple[Tree, Outputs]:
+    def apply(self, segment: Segment, linear: Undo, back: Tree) -> tuple[Tree, Tree]:
         return None, self.over_tape(linear, segment.start, segment.stop, segment.tape, back, False)

@@ -17,6 +17,7 @@ from .._step.windows import StepXs
 from .._tracing.staged import Staged
 from .._tracing.trees import Tree, fill, get_row, set_row, zeros
 from .driver import Index, Segment
+from .finite import Watch
 from .repeat import Counts, pace_for
 
 T = TypeVar("T")
@@ -33,6 +34,7 @@ class Stepping(NamedTuple):
     alive: jax.Array | None = None
     trips: jax.Array | None = None
     log: Tree = None
+    faults: Tree = None
 
     def is_before(self, stop: Index) -> jax.Array:
         """Return whether there is another step to take before `stop`."""
@@ -71,17 +73,26 @@ class Stepper:
         return state._replace(alive=alive, trips=jnp.zeros_like(alive, np.int32))
 
     def advance(
-        self, step: Staged, segment: Segment, state: Stepping, stop: Index, counts: Counts
+        self,
+        step: Staged,
+        segment: Segment,
+        state: Stepping,
+        stop: Index,
+        counts: Counts,
+        watch: Watch | None = None,
     ) -> Stepping:
         """Run steps up to `stop`, or until a while loop ends, and tape them from row 0."""
         start = state.at
 
         def one(state: Stepping) -> Stepping:
-            carry, ys, stored = self.step(step, segment, state.carry, state.at, state.alive)
+            run = lambda step: self.step(step, segment, state.carry, state.at, state.alive)
+            (carry, ys, stored), faults = (
+                watch.over(run, state.at, state.faults) if watch else (run(step), None)
+            )
             rows = set_row(state.ys, self.position(state.at), ys.rows)
             tape = state.tape and set_row(state.tape, state.at - start, stored)
             sent = state.deliveries and set_row(state.deliveries, state.at - start, ys.deliveries)
-            moved = Stepping(state.at + 1, carry, rows, tape, sent)
+            moved = Stepping(state.at + 1, carry, rows, tape, sent, faults=faults)
             moved = moved._replace(log=state.log and set_row(state.log, state.at, ys.decisions))
             if state.alive is None or state.trips is None:
                 return moved

@@ -8,7 +8,7 @@ import jax
 
 from .._bridge.record import RecordType
 from .._bridge.shards import Shards
-from .._loop.loop import Inputs, Outputs
+from .._loop.loop import Inputs
 from .._planner import Plan
 from .._step.parts import Parts
 from .._step.rounding import opaque_scalars
@@ -19,7 +19,7 @@ from .driver import Index, Segment
 from .repeat import part_counts
 from .stepper import Stepper
 
-Undo = Callable[[Index, Tree, Outputs], Outputs]
+Undo = Callable[[Index, Tree, Tree], Tree]
 """The backward step: from a step's number, what it stored and the cotangents, to new ones."""
 
 
@@ -27,12 +27,12 @@ class Undoing(NamedTuple):
     """What undoing a segment changes.
 
     Attributes:
-        back: The backward loop's carry and stacked outputs: the cotangents so far.
+        back: The cotangents so far, and whatever else the `Undo` hands from step to step.
         check: What the comparison of recomputed segments has found.
         room: The stacks that the strategy needs, which all segments use in turn.
     """
 
-    back: Outputs
+    back: Tree
     check: Check | None
     room: Tree = None
 
@@ -88,7 +88,7 @@ class Strategy(abc.ABC):
         """Run the backward step over a segment, last to first."""
 
     @abc.abstractmethod
-    def apply(self, segment: Segment, linear: Undo, back: Outputs) -> tuple[Tree, Outputs]:
+    def apply(self, segment: Segment, linear: Undo, back: Tree) -> tuple[Tree, Tree]:
         """Run a step over a segment's residuals, first to last. Return any new carry too."""
 
     def steps_run_again(self) -> list[Staged]:
@@ -112,9 +112,9 @@ class Strategy(abc.ABC):
         return zeros(stacked_types(step.out_types.residuals, steps))
 
     def over_tape(
-        self, undo: Undo, start: Index, stop: Index, tape: Tree, back: Outputs, reverse: bool
-    ) -> Outputs:
-        def one(done: Index, back: Outputs) -> Outputs:
+        self, undo: Undo, start: Index, stop: Index, tape: Tree, back: Tree, reverse: bool
+    ) -> Tree:
+        def one(done: Index, back: Tree) -> Tree:
             at = stop - 1 - done if reverse else start + done
             return undo(at, get_row(tape, at - start), back)
 

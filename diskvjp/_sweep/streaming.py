@@ -1,46 +1,69 @@
-"""Runs a loop that records nothing, in segments if it reads streams or writes targets."""
+"""Runs a loop that records nothing: in segments, if it has anything to say to the host."""
 
 import dataclasses
 
 import jax.numpy as jnp
 
+from .._bridge.shards import Shards
 from .._loop.adjoint import Taped
 from .._loop.loop import Inputs, Loop, Outputs
 from .._planner import most_window_bytes
 from .._step.windows import windows_of, with_store_limits
 from .._streams.ops import moves_frames
+from .._tracing.cost import count_work
 from .._tracing.jaxprs import all_equations
 from .._tracing.op import target_platform
-from .courses import ForwardCourse
+from .courses import MOST_STEPS, ForwardCourse
 from .driver import sweep_without_store
+from .finite import watch_carry
+from .ports.faults import Faults
 from .ports.progress import Progress
 from .ports.reads import StreamReads
 from .ports.writes import StreamWrites
 from .stepper import Stepper
 
+# Without windows, a segment has about this much work: enough to hide a call to the host.
+_SEGMENT_OPERATIONS = 2**26
+_MOST_SEGMENT_STEPS = 4096
+
+
+def runs_in_segments(loop: Loop) -> bool:
+    """If it does, `vmap` cannot batch the code that runs it, and must batch the loop."""
+    return loop.options.check_finite or moves_frames(all_equations(loop.step.jaxpr))
+
 
 def run_in_windows(loop: Loop, args: Inputs) -> Outputs:
-    if not moves_frames(all_equations(loop.step.jaxpr)):
+    if not runs_in_segments(loop):
         return loop.run(args)
-    if loop.length is None or not (windows := windows_of(loop)).step_bytes:
+    windows, platform = windows_of(loop), target_platform()
+    if not (loop.options.check_finite or (loop.length and windows.step_bytes)):
         return dataclasses.replace(loop, step=with_store_limits(loop.step, loop)).run(args)
-    length = min(loop.length, _segment_length(loop, windows.step_bytes))
+    steps = loop.length or MOST_STEPS
+    length = min(steps, _segment_length(loop, windows.step_bytes))
     carry, ys = windows.step.out_types
     step = dataclasses.replace(windows.step, out_types=Taped(carry, ys, residuals=()))
-    stepper = Stepper(loop, args, args.consts, target_platform(), most_in_a_trip=length)
-    course = ForwardCourse(stepper, step, length, jnp.int32(loop.length))
+    stepper = Stepper(loop, args, args.consts, platform, most_in_a_trip=length)
+    watch = watch_carry(loop, step, args.carry, platform)
+    course = ForwardCourse(stepper, step, length, jnp.int32(steps), watch)
     ports = (
         Progress(loop, "forward", loop.length),
         StreamReads(windows, args, length, [step.in_types[0].xs]),
         StreamWrites(windows),
+        Faults(loop, Shards.of(loop.types, loop.traits.collective_axes), watch, reverse=False),
     )
-    state = sweep_without_store(course, ports, stepper.start(step, args.carry))
-    return Outputs(state.carry, state.ys)
+    first = stepper.counting_trips(stepper.start(step, args.carry))
+    last = sweep_without_store(course, ports, first)
+    return Outputs(last.carry, last.ys)
 
 
 def _segment_length(loop: Loop, step_bytes: int) -> int:
     options = loop.options
+    if options.segment_length:
+        return options.segment_length
+    if not step_bytes:
+        operations = max(1, count_work(loop.step.jaxpr).operations)
+        return max(1, min(_MOST_SEGMENT_STEPS, int(_SEGMENT_OPERATIONS // operations)))
     most_bytes = most_window_bytes(step_bytes, options.store.assumed_profile().buffer_bytes)
     if options.memory_bytes:
         most_bytes = min(most_bytes, options.memory_bytes // 4)
-    return options.segment_length or max(1, most_bytes // step_bytes)
+    return max(1, most_bytes // step_bytes)

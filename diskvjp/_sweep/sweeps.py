@@ -33,7 +33,6 @@ from .._plan.planning import plan_of, planned_platform
 from .._step.decisions import NestedScript
 from .._step.parts import runs_in_pairs, tuned_parts
 from .._step.spots import Given, Trips, if_logged_whole
-from .._step.undo import Saved, undo_step
 from .._tracing.staged import Staged, stage
 from .._tracing.traits import Traits
 from .._tracing.trees import (
@@ -42,18 +41,26 @@ from .._tracing.trees import (
     fill,
     is_empty,
     keep,
-    mask_of,
-    set_row,
     stacked_types,
     zeros,
 )
+from .backward_step import BackwardStep
 from .carries import Carries
-from .courses import Accompanying, AlongsideCourse, BackwardCourse, ForwardCourse, Reading
+from .courses import (
+    MOST_STEPS,
+    Accompanying,
+    AlongsideCourse,
+    BackwardCourse,
+    ForwardCourse,
+    Reading,
+)
 from .drift import seal_words
-from .driver import Index, Port, Segment, sweep, sweep_without_store
+from .driver import Index, Port, sweep, sweep_without_store
+from .finite import Watch, watch_carry
+from .ports.faults import Faults
 from .ports.progress import Progress
 from .ports.reads import StreamReads
-from .ports.records import RecordReads, RecordWrites, open_channel
+from .ports.records import open_channel, record_reads, record_writes
 from .ports.snapshots import Resuming, is_resumable
 from .ports.writes import StreamWrites
 from .residuals import Residuals
@@ -62,7 +69,6 @@ from .strategy import Strategy, Undoing
 
 _STRATEGIES: dict[str, type[Strategy]] = {"carries": Carries, "residuals": Residuals}
 
-_MOST_STEPS = 2**31 - 1
 # The host gives up sooner. This bound is for a platform that does not pass its exception on.
 _MOST_ATTEMPTS = 8
 
@@ -157,7 +163,8 @@ class Sweeps:
             token, last = self._record(course, progress, Points(), self._channel.start(), first)
             ticket = self._channel.finish(token)
         else:
-            ports = progress, self._reads(step.in_types[0].xs), StreamWrites(self._parts.windows)
+            reads, writes = self._reads(step.in_types[0].xs), StreamWrites(self._parts.windows)
+            ports = progress, reads, writes, self._faults(course.watch, reverse=False)
             last = sweep_without_store(course, ports, first)
             ticket = jnp.broadcast_to(NO_RUN, (*self._lanes, len(NO_RUN)))
         return self._results(last, ticket), Trips(last.trips, last.log)
@@ -167,17 +174,10 @@ class Sweeps:
         loop, stepper, strategy = self._loop, self._stepper, self._strategy
         trips = stepper.trips
         steps = jnp.int32(loop.length) if trips is None else jnp.max(trips, initial=0)
-        step = undo_step(adjoint, stepper.platform)
-        step = step.only(mask_of(step.out_types))
-
-        def undo(segment: Segment, at: Index, stored: Tree, back: Outputs) -> Outputs:
-            saved = Saved(stepper.consts, stepper.xs(segment, at), stored)
-            carry, ys = step(Inputs(saved, back.carry, stepper.rows(cotangents.xs, at)))
-            return Outputs(carry, set_row(back.ys, stepper.position(at), ys))
-
+        undo = BackwardStep(adjoint, stepper, cotangents)
         readers = [each.in_types[0].xs for each in strategy.steps_run_again()]
-        reads = self._reads(step.in_types[0].consts.xs, *readers)
-        back = Outputs(cotangents.carry, zeros(loop.stack(step.out_types.ys)))
+        reads = self._reads(undo.xs_types, *readers)
+        back = undo.start()
         if self._in_order and strategy.is_linear_map_free:
             first = Accompanying(jnp.int32(0), keep(self._args.carry, self._parts.needed), back)
             ports = Progress(loop, "forward", steps), reads
@@ -193,9 +193,10 @@ class Sweeps:
 
     def _from_the_start(self, stepper: Stepper, step: Staged) -> tuple[ForwardCourse, Stepping]:
         length = self._loop.length
-        stop = jnp.int32(_MOST_STEPS if length is None else length)
+        stop = jnp.int32(MOST_STEPS if length is None else length)
         first = stepper.start(step, keep(self._args.carry, step.out_types.carry))
-        course = ForwardCourse(stepper, step, self._segment_length, stop)
+        watch = None if self._again else self._watch(step)
+        course = ForwardCourse(stepper, step, self._segment_length, stop, watch)
         return course, stepper.counting_trips(first)
 
     def _results(self, last: Stepping, ticket: jax.Array) -> tuple[Outputs, Receipt]:
@@ -211,9 +212,10 @@ class Sweeps:
     ) -> tuple[Token, Stepping]:
         ports = (
             progress,
-            RecordWrites(self._channel, self._strategy),
+            record_writes(self._channel, self._strategy),
             self._reads(course.step.in_types[0].xs),
             StreamWrites(self._parts.windows),
+            self._faults(course.watch, reverse=False),
         )
 
         def with_tape(both: tuple[Token, Stepping]) -> tuple[Token, Stepping]:
@@ -234,7 +236,8 @@ class Sweeps:
         example = self._example_record() if channel.wants_example else None
         name, reverse = ("forward", False) if self._in_order else ("backward", True)
         progress = self._progress(name, course.steps, reverse)
-        ports = progress, RecordReads(channel, self._strategy, example), reads
+        records = record_reads(channel, self._strategy, example)
+        ports = progress, records, reads, self._faults(course.step.watch, reverse=True)
 
         def attempt(attempts: _Attempts) -> _Attempts:
             """Undo segments until one is lost. The host raises if that happens too often."""
@@ -280,8 +283,9 @@ class Sweeps:
         return self._strategy.record_of(segment._replace(carry=state.carry, tape=state.tape))
 
     def _replaying(self, steps: Index) -> ForwardCourse:
-        step = self._strategy.replay_step()
-        return ForwardCourse(self._stepper.singly(), step, self._segment_length, steps)
+        """It is watched, since a derivative of a gradient has no other forward sweep."""
+        step, stepper = self._strategy.replay_step(), self._stepper.singly()
+        return ForwardCourse(stepper, step, self._segment_length, steps, self._watch(step))
 
     def _first(self, step: Staged) -> Stepping:
         return self._stepper.start(step, keep(self._args.carry, self._parts.needed))
@@ -289,6 +293,12 @@ class Sweeps:
     def _progress(self, name: str, steps: Index | int | None, reverse: bool = False) -> Port:
         record_bytes = self._channel.record_type.layout.size_bytes
         return Progress(self._loop, name, steps, reverse, record_bytes)
+
+    def _watch(self, step: Staged) -> Watch | None:
+        return watch_carry(self._loop, step, self._args.carry, self._stepper.platform)
+
+    def _faults(self, watch: Watch | None, reverse: bool) -> Port:
+        return Faults(self._loop, self._channel.record_type.shards, watch, reverse)
 
     def _reads(self, *readers: Tree) -> Port:
         return StreamReads(self._parts.windows, self._args, self._segment_length, readers)
