@@ -49,7 +49,7 @@ from .._step.decisions import NestedScript, nested_script_of
 from .._step.parts import tuned_parts
 from .._step.spots import Given, Room, Trips
 from .._sweep.drift import seal_words
-from .._sweep.streaming import run_in_windows
+from .._sweep.streaming import run_in_windows, runs_in_segments
 from .._sweep.sweeps import Receipt, Sweeps
 from .._tracing.cost import Work, loop_work
 from .._tracing.derivative import derivative, differentiate
@@ -164,10 +164,15 @@ class Plain(_OnLoop):
 
     def batch(self, axis: Axis, types: Tree, batched: Mask) -> Batching:
         # As a loop of its own if it can be: lanes that share a constant then share its cotangent.
-        if not diverges(self.loop, axis, batched[0]):
+        diverging = diverges(self.loop, axis, batched[0])
+        if not (diverging or self.loop.masked):
             loop = batched_loop(self.loop, axis, batched[0], False)
         elif shares_much(self.loop, axis, batched[0]):
             loop = in_lockstep(self.loop, axis, batched[0])
+        elif runs_in_segments(self.loop):
+            loop = batched_loop(self.loop, axis, batched[0], diverging)
+            op = Vmapped(self, axis, (loop.inputs,), loop.outputs, fused=plain(loop.value))
+            return Batching(op, op.inputs, op.outputs)
         else:
             return super().batch(axis, types, batched)
         return Batching(plain(loop.value), (loop.inputs,), loop.outputs)

@@ -11,6 +11,7 @@ from jax.extend.core import ClosedJaxpr
 
 from .._ad.convert import as_plain_jax
 from .._bridge.choice import StoreLike
+from .._loop.names import with_names_from
 from .._loop.options import Options, ProgressLike, check_options
 from .._planner import DEFAULT_MEMORY_BYTES
 from .._rewrite.choice import take_loops
@@ -49,6 +50,7 @@ def offload(
     compression: str | None = None,
     progress: ProgressLike = False,
     sample_every: int | None = None,
+    check_finite: bool = False,
 ) -> F:
     """Return `fun`, rewritten so that its gradient's memory does not grow with its loops' steps.
 
@@ -65,7 +67,7 @@ def offload(
     `memory` bounds the gradient of the whole function.
     """
     check = lambda: check_options(
-        store, strategy, segment_length, memory, compression, progress, sample_every
+        store, strategy, segment_length, memory, compression, progress, sample_every, check_finite
     )
     check()
     rewriter = _Rewriter(fun)
@@ -155,7 +157,10 @@ class _Rewriter:
         )
         # The passes may add to a carry, which must not turn a small budget into an error.
         options = dataclasses.replace(options, is_strict=function is original)
-        jaxpr, decisions = take_loops(function.jaxpr, options)
+        jaxpr = function.jaxpr
+        if options.check_finite and function is not original:
+            jaxpr = with_names_from(original.jaxpr, jaxpr)
+        jaxpr, decisions = take_loops(jaxpr, options)
         function = dataclasses.replace(function, jaxpr=jaxpr)
         self._concerns.report(function, decisions, budget)
         return function

@@ -3,7 +3,7 @@
 import dataclasses
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -73,6 +73,14 @@ def is_view(node: Any) -> bool:
     return isinstance(node, View)
 
 
+class _Reading(NamedTuple):
+    """Messages call a leaf of the user's by its path in this, such as `loop.carry['u']`."""
+
+    row: Any
+    views: Tree
+    carry: Tree
+
+
 def scan_over_views(
     f: Callable[..., Tree], init: Tree, xs: Tree, length: Any, reverse: bool, unroll: int | bool
 ) -> tuple[Tree, Tree]:
@@ -84,7 +92,7 @@ def scan_over_views(
     only = lambda views: jax.tree.map(
         lambda x: x if is_view(x) == views else None, xs, is_leaf=is_view
     )
-    start = np.int32(steps - 1 if reverse else 0), only(True), init
+    start = _Reading(np.int32(steps - 1 if reverse else 0), only(True), init)
     (*_, carry), ys = scan(_body_for(f, bool(reverse)), start, only(False), steps, reverse, unroll)
     return carry, ys
 
@@ -95,12 +103,12 @@ def _body_for(f: Callable[..., Tree], reverse: bool) -> Callable[..., Tree]:
     except TypeError:
         bodies, function = {}, lambda: f  # type: ignore[assignment]
 
-    def body(state: Tree, slices: Tree) -> Tree:
-        row, views, carry = state
+    def body(loop: _Reading, slices: Tree) -> Tree:
+        row, views, carry = loop
         frame = lambda view, other: view.read(row) if is_view(view) else other
         x = jax.tree.map(frame, views, slices, is_leaf=lambda node: node is None or is_view(node))
         carry, y = function()(carry, x)  # type: ignore[misc]
-        return (row + np.int32(-1 if reverse else 1), views, carry), y
+        return _Reading(row + np.int32(-1 if reverse else 1), views, carry), y
 
     return bodies.setdefault(reverse, body)
 

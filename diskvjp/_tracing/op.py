@@ -17,6 +17,7 @@ from jax.extend.core import JaxprEqn, Primitive, mapped_aval
 from jax.interpreters import ad, batching, mlir
 
 from . import compat
+from .invalid_values import call_as_a_primitive
 from .staged import Axis, memoized, stage
 from .traits import Traits
 from .trees import (
@@ -99,8 +100,9 @@ class Op:
             return stage(self.run, *types)
 
     def run_eagerly(self, *args: Tree) -> Tree:
+        loop = getattr(self.innermost, "loop", None)
         with jax.disable_jit(False):
-            return self._jitted(*args)
+            return call_as_a_primitive(self._jitted, args, loop and loop.source)
 
     def jvp(self, args: Tree, tangents: Tree) -> tuple[Tree, Tree]:
         return stage(self.run, *types_of(args)).jvp(mask_of(tangents))(args, tangents)
