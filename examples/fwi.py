@@ -2,10 +2,12 @@
 
 Shots are fired through a true velocity model and recorded at the surface. Starting from a blurred
 model, L-BFGS-B then looks for the velocities that reproduce the recordings. The parts are in the
-folder `seismic`, and are plain JAX: all that diskvjp adds is the choice of `scan` in `run`.
+folder `seismic`, and are plain JAX: all that diskvjp adds is the choice of `scan` in `run`. With
+--workers or --scheduler, the shots run on a Dask cluster, as `seismic/cluster.py` shows.
 """
 
 import argparse
+import contextlib
 import functools
 import math
 import os
@@ -21,14 +23,15 @@ from seismic.survey import make_survey
 import diskvjp
 
 
-def run(survey, store, args):
+def run(survey, options, cluster, args):
+    store = options["store"]
     corners = [survey.frequency / 2, survey.frequency] if args.bands is None else args.bands
     bands = inversion.make_bands(corners, args.iterations, survey.grid.dt)
     shots, steps, (width, depth) = len(survey.sources), len(survey.wavelet), survey.true.shape
     print(f"{width} x {depth} cells, {shots} shots of {steps:,} steps; records go to {store}")
     print(f"--sample-every can be up to {survey.longest_sampling} without aliasing")
     observed, first = (
-        inversion.simulate(survey, model, survey.wavelet)[0]
+        inversion.simulate(survey, model, survey.wavelet, cluster)[0]
         for model in (survey.true, survey.start)
     )
     if np.array_equal(observed, first):
@@ -37,31 +40,30 @@ def run(survey, store, args):
             "Pass another --start, or more --seconds."
         )
 
-    padded = np.pad(survey.true, survey.grid.margins)
-    scan = functools.partial(
-        diskvjp.scan_with_disk_residuals,
-        store=store,
-        strategy=args.strategy,
-        memory=args.memory or 64 * padded.nbytes * args.batch,
-        compression=args.compression,
-        sample_every=args.sample_every,
-    )
-    on_disk = inversion.make_gradient(survey.grid, scan)
+    if cluster:
+        on_disk = cluster.local_gradient()
+    else:
+        scan = functools.partial(diskvjp.scan_with_disk_residuals, **options)
+        on_disk = inversion.make_gradient(survey.grid, scan)
     memory = working_memory(on_disk, first_shots(survey, observed, args.batch))
 
-    recovered, history = inversion.invert(survey, observed, on_disk, bands, args.batch)
+    recovered, history = inversion.invert(survey, observed, on_disk, bands, args.batch, cluster)
     if args.save:
         models.write_model(args.save, recovered, survey.grid.spacing, args.axes, args.units)
-    fitted, _ = inversion.simulate(survey, recovered, survey.wavelet)
+    fitted, _ = inversion.simulate(survey, recovered, survey.wavelet, cluster)
     plots.draw(args.output, survey, recovered, observed, first, fitted, history)
 
     store.flush()
-    stats = store.stats()
+    stats = cluster.stats() if cluster else store.stats()
     before, after = (rms(model - survey.true) for model in (survey.start, recovered))
     print(f"misfit: 1 -> {(rms(fitted - observed) / rms(first - observed)) ** 2:.3g}")
     print(f"velocity error (rms, m/s): {before:.1f} -> {after:.1f}")
     print(f"peak memory of this process, measured: {peak_process_memory()}")
     print(f"records written: {stats.records_written:,} ({mebibytes(stats.bytes_written)} in all)")
+    if cluster:
+        print(f"workers that took shots: {len(cluster.counts)}")
+        print(f"records that they read: {stats.records_read:,}, with {stats.replays} replays")
+        print(f"seconds that they waited for the store and the cube: {stats.stall_seconds:.1f}")
     print(f"picture: {args.output}")
     if args.resume:
         print("progress stays in the store until: diskvjp clean STORE --resume NAME")
@@ -155,6 +157,12 @@ def make_parser():
     add("--sample-every", type=count, metavar="K", help="form the gradient from every Kth step")
     add("--resume", metavar="NAME", help="catch up with a killed run of this name")
     add("--resume-every", metavar="DURATION", help="how often to save progress, such as 5min")
+    group = parser.add_argument_group("Dask (default: shots run in this process)")
+    add = group.add_mutually_exclusive_group().add_argument
+    add("--workers", type=count, metavar="N", help="start so many workers on this machine")
+    add("--scheduler", metavar="ADDRESS", help="of a running cluster, such as tcp://node1:8786")
+    add = group.add_argument
+    add("--shared", type=Path, metavar="FOLDER", help="that workers can read (default: --output's)")
     add = parser.add_argument
     add("--check", action="store_true", help="compare with lax.scan and nested checkpoints")
     add("--output", type=Path, default="fwi.png", help="the picture (default: %(default)s)")
@@ -215,6 +223,29 @@ def store_from(args):
     return diskvjp.open_store(uri, resume=args.resume, resume_every=args.resume_every)
 
 
+def options_from(args, survey, store):
+    wavefield_bytes = np.pad(survey.true, survey.grid.margins).nbytes
+    return {
+        "store": store,
+        "strategy": args.strategy,
+        "memory": args.memory or 64 * wavefield_bytes * args.batch,
+        "compression": args.compression,
+        "sample_every": args.sample_every,
+    }
+
+
+def cluster_from(args, survey, options):
+    if not (args.scheduler or args.workers):
+        if args.shared:
+            raise ValueError("--shared goes with --workers or --scheduler.")
+        return contextlib.nullcontext()
+    if not (shared := args.shared or args.output.parent).is_dir():
+        raise ValueError(f"--shared: there is no folder {shared}.")
+    from seismic import cluster  # Nothing else needs Dask.
+
+    return cluster.connect(args.scheduler, args.workers, shared, survey, args.batch, options)
+
+
 def main():
     parser = make_parser()
     args = parser.parse_args()
@@ -223,7 +254,9 @@ def main():
         check_outputs(args)
         survey = survey_from(args)
         with store_from(args) as store:
-            run(survey, store, args)
+            options = options_from(args, survey, store)
+            with cluster_from(args, survey, options) as cluster:
+                run(survey, options, cluster, args)
     except (ValueError, OSError, diskvjp.StoreError) as error:
         parser.exit(2, f"{parser.prog}: error: {error}\n")
 

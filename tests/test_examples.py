@@ -154,6 +154,8 @@ def test_fwi_resumes(run_here, tmp_path):
         ("--bands 500", "below the Nyquist"),
         ("--stride 50", "Check --stride"),
         ("--resume-every 1min", "goes with --resume"),
+        ("--shared .", "goes with --workers"),
+        ("--workers 2 --shared absent", "no folder absent"),
         ("--save absent/found.npy", "no folder absent"),
         ("--shots 0", "not a positive number"),
         ("--output absent/fwi.png", "no folder absent"),

@@ -40,8 +40,8 @@ def make_bands(corners, iterations, dt):
     return [*low, Band(None, iterations - each * len(low))]
 
 
-def make_gradient(grid, scan):
-    """Return a function that gives a batch's misfit and its gradient, with `scan` as time loop."""
+def make_misfit(grid, scan):
+    """Return a function that gives a batch's misfit, with `scan` as time loop."""
 
     def misfit(velocity, wavelet, sources, observed):
         shoot = lambda source: wave.shoot(grid, velocity, wavelet, source, scan)
@@ -49,28 +49,46 @@ def make_gradient(grid, scan):
         gathers = jax.vmap(shoot)(sources) if len(sources) > 1 else shoot(sources[0])
         return jnp.sum((gathers - observed) ** 2)
 
-    return jax.jit(jax.value_and_grad(misfit))
+    return misfit
+
+
+def make_gradient(grid, scan):
+    return jax.jit(jax.value_and_grad(make_misfit(grid, scan)))
+
+
+def batches(survey, batch):
+    return [slice(first, first + batch) for first in range(0, len(survey.sources), batch)]
+
+
+def total_of(results):
+    """Return the sum of batches' misfits, and that of their gradients, in double precision."""
+    total = gradient = 0.0
+    for value, part in results:
+        total += float(value)
+        gradient += np.asarray(part, float)
+    return total, gradient
 
 
 def add_up(value_and_grad, survey, batch, velocity, wavelet, observed):
     """Return the misfit and gradient of all shots. The store holds one batch's runs at a time."""
-    total, gradient = 0.0, np.zeros(velocity.shape)
-    for first in range(0, len(survey.sources), batch):
-        shots = slice(first, first + batch)
-        value, part = value_and_grad(velocity, wavelet, survey.sources[shots], observed[shots])
-        total += float(value)
-        gradient += np.asarray(part)
-    return total, gradient
+    return total_of(
+        value_and_grad(velocity, wavelet, survey.sources[shots], observed[shots])
+        for shots in batches(survey, batch)
+    )
 
 
-def simulate(survey, velocity, wavelet):
-    """Return all gathers, indexed (shot, time, x), and the illumination by all sources."""
+def simulate_shot(grid, velocity, wavelet, source):
     shoot = jax.jit(wave.shoot_and_illuminate, static_argnums=0)
+    return jax.device_get(shoot(grid, velocity, wavelet, source))
+
+
+def simulate(survey, velocity, wavelet, cluster=None):
+    """Return all gathers, indexed (shot, time, x), and the illumination by all sources."""
+    shoot = functools.partial(simulate_shot, survey.grid, velocity, wavelet)
     gathers, illumination = [], np.zeros(velocity.shape)
-    for source in survey.sources:
-        gather, energy = shoot(survey.grid, velocity, wavelet, source)
+    for gather, energy in (cluster.map if cluster else map)(shoot, list(survey.sources)):
         gathers.append(gather)
-        illumination += np.asarray(energy)
+        illumination += energy
     return np.stack(gathers), illumination
 
 
@@ -119,7 +137,7 @@ def descend(survey, objective, start, scale, iterations, report):
     return model(result.x)
 
 
-def invert(survey, observed, value_and_grad, bands, batch):
+def invert(survey, observed, value_and_grad, bands, batch, cluster=None):
     """Return the recovered model, and each band's misfits, as shares of its data's energy."""
     velocity, history = survey.start, {}
     with tqdm(total=sum(band.iterations for band in bands)) as bar:
@@ -135,9 +153,12 @@ def invert(survey, observed, value_and_grad, bands, batch):
                 bar.set_postfix(misfit=f"{misfits[-1]:.3g}")
 
             bar.set_description(str(band))
-            objective = functools.partial(
-                add_up, value_and_grad, survey, batch, wavelet=wavelet, observed=data
-            )
-            scale = precondition(velocity, simulate(survey, velocity, wavelet)[1])
+            if cluster:
+                objective = cluster.objective(wavelet, data)
+            else:
+                objective = functools.partial(
+                    add_up, value_and_grad, survey, batch, wavelet=wavelet, observed=data
+                )
+            scale = precondition(velocity, simulate(survey, velocity, wavelet, cluster)[1])
             velocity = descend(survey, objective, velocity, scale, band.iterations, report)
     return velocity, history
