@@ -35,6 +35,10 @@ _POSITION = jax.ShapeDtypeStruct((), np.int32)
 _DIGEST = jax.ShapeDtypeStruct((4,), np.uint32)
 
 
+def _unchanged(token: Token, state: T) -> tuple[Token, T]:
+    return token, state
+
+
 class Points:
     """The progress points of one sweep. This one finds none and saves none.
 
@@ -52,11 +56,15 @@ class Points:
         point: Point[T],
         token: Token,
         state: T,
+        settle: Segment[T] = _unchanged,
     ) -> tuple[Token, T]:
-        """Run segments while `goes_on`. Save a point whenever one is due, and at the end."""
-        return while_loop(
-            lambda both: goes_on(both[1]), lambda both: segment(*both), (token, state)
-        )
+        """Run segments while `goes_on`. Save a point whenever one is due, and at the end.
+
+        `settle` brings all records that are on their way to the host. It comes before each point,
+        and at the end.
+        """
+        more, one = lambda both: goes_on(both[1]), lambda both: segment(*both)
+        return settle(*while_loop(more, one, (token, state)))
 
 
 class SavedPoints(Points):
@@ -97,6 +105,7 @@ class SavedPoints(Points):
         point: Point[T],
         token: Token,
         state: T,
+        settle: Segment[T] = _unchanged,
     ) -> tuple[Token, T]:
         """A branch for saving would copy the state after every segment, so there are two loops."""
 
@@ -108,6 +117,7 @@ class SavedPoints(Points):
         def until_due(token: Token, state: T) -> tuple[Token, T]:
             more = lambda loop: goes_on(loop[1]) & ~loop[2]
             token, state, _ = while_loop(more, one, (token, state, jnp.bool_(False)))
+            token, state = settle(token, state)
             position, kept = point(state)
             states = _exactly(kept, self._shards)
             save = on_sweep(ResumableSweep.save, states.layout)

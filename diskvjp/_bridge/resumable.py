@@ -58,7 +58,7 @@ class ResumableSweep(HostSweep):
         self._source: Journal | None = None  # That whose records are `_run`.
         self._state: list[np.ndarray] = []
         self._may_keep_replay = False
-        self._left = self._left_at_point = 0  # Segments to undo, now and at the latest point.
+        self._left_at_point = 0  # The segments that were left to undo at the latest point.
 
     # The calls of `points.py`.
 
@@ -102,7 +102,7 @@ class ResumableSweep(HostSweep):
         is_saved = journal.save(int(position), layout, state)
         if is_saved and source and source is not journal and position != FINISHED:
             source.records.drop(first=self._left_at_point)  # The earlier point needs the rest.
-            self._left_at_point = self._left
+            self._left_at_point = self.segments_left
 
     # The calls of `channel.py`.
 
@@ -151,14 +151,9 @@ class ResumableSweep(HostSweep):
     def turn(self, segments: np.ndarray) -> None:
         if self._source and self._source is self._replay:
             self._source.keep_only_result()
-        self._current, self._left = self._own, int(segments)
-        self._left_at_point = self._left_at_point or self._left
+        self._current = self._own
+        self._left_at_point = self._left_at_point or int(segments)
         super().turn(segments)
-
-    def get(self, index: np.ndarray) -> Sequence[Any]:
-        echo, *record = super().get(index)
-        self._left = int(index) + (not echo)
-        return echo, *record
 
     def close(self, done: np.ndarray, last: np.ndarray, *findings: np.ndarray) -> None:
         if done and not self.in_order:

@@ -41,6 +41,21 @@ def test_a_stream_goes_by_its_data(job, strategy, loss):
     assert job.run(lambda: compiled(PARAMS, diskvjp.stream(data)[::-1])).segments == 6
 
 
+def test_the_gradient_of_a_stream_is_written_by_every_run(job):
+    compiled = jax.jit(jax.grad(lambda forcing: as_xs(disk_scan(), PARAMS, forcing)))
+    expected = jax.grad(as_xs, 2)(lax.scan, PARAMS, FORCING)
+
+    def gradient():
+        target = np.full_like(FORCING, 7)
+        jax.block_until_ready(compiled(diskvjp.stream(FORCING, gradient=target)))
+        assert_close(target, expected)
+
+    job.stop_at("forward-*.result-0", gradient)
+    killed_in_backward, finished = job.run(gradient), job.run(gradient)
+    assert (killed_in_backward.segments, killed_in_backward.stats.replays) == (3, 0)
+    assert (finished.segments, finished.stats.replays) == (6, 1)
+
+
 def test_a_region_goes_by_its_own_data(job):
     compiled = jax.jit(jax.grad(lambda *args: as_xs(disk_scan(), *args)))
     cube = np.stack([FORCING, FORCING[::-1], FORCING]).swapaxes(1, 2)

@@ -19,6 +19,7 @@ from ..._plan.identity import name_of, software
 from ..._plan.planning import is_rehearsing, plan_of
 from ..._plan.stored_plan import entry_for
 from ..._store import Outline
+from ..._streams.gradients import adds_frames
 from ..._tracing.fingerprint import NoFingerprintError, fingerprint
 from ..._tracing.op import is_sweep_nested
 from ..._tracing.staged import memoized
@@ -50,7 +51,8 @@ class Resuming:
         return self._points("forward", (wanted_ys, len(targets)), self._inputs(), witness)
 
     def backward(self, adjoint: Adjoint, cotangents: Tree) -> Points:
-        if not self.is_on:
+        """One that adds to a stream's gradient runs whole, as that sum cannot be rolled back."""
+        if not self.is_on or adds_frames(adjoint.backward.jaxpr):
             return Points()
         return self._points("backward", adjoint.backward, (self._inputs(), cotangents))
 
