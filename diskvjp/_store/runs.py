@@ -145,11 +145,13 @@ class Runs:
             self._replaying.pop(key, None)
             self._lock.notify_all()
 
-    def read(self, run: SweepRun, prefetch: Prefetch, index: int) -> list[np.ndarray] | str:
+    def read(
+        self, run: SweepRun, prefetch: Prefetch, index: int, ahead: bool = True
+    ) -> list[np.ndarray] | str:
         """Return a record, and delete it unless its run is kept. Or return why it is lost."""
         self._io.check_open()
         try:
-            arrays = self._io.read(run, prefetch, index)
+            arrays = self._io.read(run, prefetch, index, ahead)
         except StoreError as cause:
             self._io.check_open()
             loss = self.last_loss = f"record {index} of run {run.number} is lost: {cause}"

@@ -68,6 +68,7 @@ class Profile:
     max_bytes: int | None
     buffer_bytes: int | None
     patience_seconds: float = PATIENCE_SECONDS
+    is_resumable: bool = False
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -91,6 +92,7 @@ class _Settings:
             self.max_bytes,
             self.buffer_bytes,
             self.patience_seconds,
+            is_resumable=self.resume is not None,
         )
 
 
