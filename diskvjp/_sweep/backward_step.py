@@ -1,7 +1,7 @@
 """The backward step as a strategy runs it: with its slices and frames, and `check_finite`."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .._loop.adjoint import Adjoint
 from .._loop.loop import Inputs, Outputs
@@ -17,7 +17,7 @@ class _Within(NamedTuple):
     """What the steps of one segment hand on: the cotangents so far, and what its ports will get."""
 
     back: Outputs
-    faults: Any
+    marks: Tree
 
 
 class BackwardStep:
@@ -34,7 +34,7 @@ class BackwardStep:
         self.xs_types = step.in_types[0].consts.xs
         self.watch = None
         if not adjoint.in_order:  # That one carries tangents.
-            self.watch = watch_cotangents(adjoint.forward, step, cotangents.carry, stepper.platform)
+            self.watch = watch_cotangents(adjoint.forward, step, cotangents.carry)
 
     def start(self) -> Outputs:
         """Return the backward loop's first carry, and room for its stacked outputs."""
@@ -42,13 +42,13 @@ class BackwardStep:
         return Outputs(self._cotangents.carry, stacks)
 
     def enter(self, back: Outputs) -> _Within:
-        return _Within(back, self.watch and self.watch.no_faults())
+        return _Within(back, self.watch and self.watch.no_marks())
 
     def within(self, segment: Segment) -> Undo:
         return functools.partial(self._undo, segment)
 
     def leave(self, state: _Within, segment: Segment) -> tuple[Outputs, Segment]:
-        faults = self.watch and self.watch.after_segment(state.faults, state.back.carry)
+        faults = self.watch and self.watch.faults(state.marks, state.back.carry)
         return state.back, segment._replace(faults=faults)
 
     def _undo(self, segment: Segment, at: Index, stored: Tree, state: _Within) -> _Within:
@@ -56,7 +56,7 @@ class BackwardStep:
         saved = Saved(stepper.consts, stepper.xs(segment, at), stored)
         args = Inputs(saved, back.carry, stepper.rows(self._cotangents.xs, at))
         if self.watch:
-            (carry, ys), faults = self.watch.over(lambda step: step(args), at, state.faults)
+            (carry, ys), marks = self.watch.over(lambda step: step(args), at, state.marks)
         else:
-            (carry, ys), faults = self._step(args), None
-        return _Within(Outputs(carry, set_row(back.ys, stepper.position(at), ys)), faults)
+            (carry, ys), marks = self._step(args), None
+        return _Within(Outputs(carry, set_row(back.ys, stepper.position(at), ys)), marks)

@@ -47,16 +47,16 @@ class ForwardCourse:
         steps, length, watch = self.stepper.loop.length, self.segment_length, self.watch
         empty = zeros(stacked_types(self.step.out_types.ys.deliveries, length))
         counts = part_counts(steps and {steps}, length)
-        state = state._replace(deliveries=empty, faults=watch and watch.no_faults())
+        state = state._replace(deliveries=empty, marks=watch and watch.no_marks())
         state = self.stepper.advance(self.step, segment, state, segment.stop, counts, watch)
         segment = segment._replace(
             stop=state.at,
             is_last=~self.goes_on(state),
             tape=state.tape,
             deliveries=state.deliveries,
-            faults=watch and watch.after_segment(state.faults, state.carry),
+            faults=watch and watch.faults(state.marks, state.carry),
         )
-        return state._replace(deliveries=None, faults=None), segment
+        return state._replace(deliveries=None, marks=None), segment
 
     def point(self, state: Stepping) -> tuple[Index, Stepping]:
         return jnp.where(self.goes_on(state), state.at, FINISHED), state._replace(tape=None)

@@ -1,13 +1,11 @@
 """`check_finite`: finds the first step after which a leaf is not finite.
 
 Every step is looked at, since an infinity may be gone again by the end of a segment. The steps of a
-segment fill in its `faults`: for each leaf, the step at which it ceased to be finite. Then
-`ports/faults.py` raises.
+segment leave *marks*, from which follow its `faults`: for each leaf, the step at which it ceased to
+be finite. Then `ports/faults.py` raises. Two things keep that cheap.
 
-Two things keep that cheap.
-
-- A sum is finite only if all its terms are, and on a CPU it takes a tenth of the time of testing
-  each. So the elements are tested only if the sum fails, which it may do by overflow alone.
+- No step reduces an array to one flag, which takes XLA longer than a simple step does. It folds the
+  array a few times, and keeps a mark for each element that is left.
 - A *buffer* is a large leaf of which a step changes only a little. There, each step looks at what
   it writes, and the whole is looked at once, after the segment.
 """
@@ -35,6 +33,7 @@ NO_FAULT = -1
 SOME_STEP = -2
 """A buffer ceased to be finite within the segment, but no step was seen to write that."""
 
+_FOLDS = 8
 _FEWEST_BUFFER_ELEMENTS = 2**14
 # A leaf that the loop only fills is a buffer if it is this many times the rest of the carry.
 _BUFFER_OVER_REST = 4
@@ -60,14 +59,16 @@ class Watch:
 
     Attributes:
         names: What a message calls each leaf.
+        reverse: The steps run last to first.
     """
 
-    def __init__(self, loop: Loop, step: Staged, leaves: Sequence[_Leaf], platform: str) -> None:
-        jaxpr, self._leaves, self._on_cpu = step.jaxpr, leaves, platform == "cpu"
+    def __init__(self, loop: Loop, step: Staged, leaves: Sequence[_Leaf], reverse: bool) -> None:
+        jaxpr, self._leaves, self.reverse = step.jaxpr, leaves, reverse
         self.names = [leaf.name for leaf in leaves]
         results = [jaxpr.outvars[leaf.place] for leaf in leaves]
-        is_buffer = _buffer_test(loop, step)
-        self._buffers = [at for at, var in enumerate(results) if is_buffer(var.aval)]
+        carried, is_large = len(jax.tree.leaves(step.out_types.carry)), _buffer_test(loop, step)
+        is_buffer = lambda at, var: leaves[at].place < carried and is_large(var.aval)
+        self._buffers = [at for at, var in enumerate(results) if is_buffer(at, var)]
         shown = [
             _written_into(step, var.aval) if at in self._buffers else (var,)
             for at, var in enumerate(results)
@@ -80,37 +81,40 @@ class Watch:
             ),
             out_types=(step.out_types, jax.tree.map(lambda var: var.aval, shown)),
         )
-        firsts = [[] if leaf.first is None else [leaf.first] for leaf in leaves]
-        self._counts = _each_of(_is_finite, _plain(firsts))
+        self._counts = [leaf.first is None or _is_finite(leaf.first) for leaf in leaves]
 
-    def no_faults(self) -> jax.Array:
-        return jnp.full(len(self.names), NO_FAULT, np.int32)
+    def no_marks(self) -> Tree:
+        unmarked = lambda aval: jnp.full(_folded_shape(aval), NO_FAULT, np.int32)
+        return jax.tree.map(unmarked, self._showing.out_types[1])
 
-    def over(self, run: Callable[[Staged], Tree], at: Index, faults: Any) -> tuple[Tree, jax.Array]:
-        """Return `run(step)`, which is step number `at`, and the faults with any of its own."""
+    def over(self, run: Callable[[Staged], Tree], at: Index, marks: Tree) -> tuple[Tree, Tree]:
+        """Return `run(step)`, which is step number `at`, and the marks with any of its own."""
         results, shown = run(self._showing)
-        shown = _plain(shown)
 
-        def look_closely() -> jax.Array:
-            is_new = self._counts & (faults == NO_FAULT) & ~_each_of(_is_finite, shown)
-            return jnp.where(is_new, at, faults)
+        def marked(old: jax.Array, array: jax.Array) -> jax.Array:
+            return jnp.where((old != NO_FAULT) | _is_finite_folded(array), old, at)
 
-        if not self._on_cpu:  # A GPU would wait for the branch.
-            return results, look_closely()
-        is_fine = jnp.all(_each_of(_has_finite_sum, shown) | ~self._counts)
-        return results, lax.cond(is_fine, lambda: faults, look_closely)
+        return results, jax.tree.map(marked, marks, shown)
 
-    def after_segment(self, faults: jax.Array, carry: Tree) -> jax.Array:
-        """Settle the buffers. A value that a step wrote may have been dropped or overwritten."""
+    def faults(self, marks: Tree, carry: Tree) -> jax.Array:
+        """Return the faults of a segment that has ended with these marks and this carry."""
         leaves = jax.tree.leaves(carry)  # The carry comes first among a step's results.
-        for at in self._buffers:
-            is_fine = _is_finite(_plain(leaves[self._leaves[at].place])) | ~self._counts[at]
-            step = jnp.where(faults[at] == NO_FAULT, SOME_STEP, faults[at])
-            faults = faults.at[at].set(jnp.where(is_fine, NO_FAULT, step))
-        return faults
+        found = []
+        for at, leaf in enumerate(self._leaves):
+            step, counts = self._earliest(marks[at]), self._counts[at]
+            if at in self._buffers:  # What a step wrote may have been dropped or overwritten.
+                step = jnp.where(step == NO_FAULT, SOME_STEP, step)
+                counts &= ~_is_finite(leaves[leaf.place])
+            found.append(jnp.where(counts, step, NO_FAULT))
+        return jnp.stack(found).astype(np.int32)
+
+    def _earliest(self, marks: Sequence[jax.Array]) -> jax.Array:
+        steps = jnp.concatenate([jnp.full(1, NO_FAULT, np.int32), *map(jnp.ravel, marks)])
+        last = jnp.max(steps)
+        return last if self.reverse else jnp.min(jnp.where(steps == NO_FAULT, last, steps))
 
 
-def watch_carry(loop: Loop, step: Staged, first: Tree, platform: str) -> Watch | None:
+def watch_carry(loop: Loop, step: Staged, first: Tree) -> Watch | None:
     """Return the watch for a forward step whose carry starts as `first`, if there is to be one."""
 
     def name(path: KeyPath) -> str | None:
@@ -122,10 +126,10 @@ def watch_carry(loop: Loop, step: Staged, first: Tree, platform: str) -> Watch |
     if not loop.options.check_finite:
         return None
     leaves = _leaves_of(step, step.out_types.carry, keep(first, step.out_types.carry), name)
-    return Watch(loop, step, leaves, platform) if leaves else None
+    return Watch(loop, step, leaves, reverse=False) if leaves else None
 
 
-def watch_cotangents(loop: Loop, step: Staged, first: Tree, platform: str) -> Watch | None:
+def watch_cotangents(loop: Loop, step: Staged, first: Tree) -> Watch | None:
     """The same for a backward step, whose `ys` are the cotangents of the loop's `xs`."""
 
     def name(path: KeyPath) -> str:
@@ -142,7 +146,7 @@ def watch_cotangents(loop: Loop, step: Staged, first: Tree, platform: str) -> Wa
     types = Outputs(*step.out_types)
     firsts = Outputs(first, jax.tree.map(lambda _: None, types.ys))
     leaves = _leaves_of(step, types, firsts, name)
-    return Watch(loop, step, leaves, platform) if leaves else None
+    return Watch(loop, step, leaves, reverse=True) if leaves else None
 
 
 def _leaves_of(
@@ -199,22 +203,26 @@ def _written_into(step: Staged, buffer: Any) -> tuple[Any, ...]:
     )
 
 
-def _plain(tree: Tree) -> Tree:
-    """The barrier keeps XLA from computing a value a second time, within the test of it."""
-    on_device = lambda leaf: moved_to(jnp.asarray(leaf), jax.memory.Space.Device)
-    return jax.tree.map(lambda leaf: lax.optimization_barrier(as_uniform(on_device(leaf))), tree)
+def _plain(value: Any) -> jax.Array:
+    array = as_uniform(moved_to(jnp.asarray(value), jax.memory.Space.Device))
+    return array.astype(np.float32) if array.dtype.itemsize < 4 else array
 
 
-def _each_of(test: Callable[[jax.Array], jax.Array], groups: Sequence[Tree]) -> jax.Array:
-    """Return for each group of arrays whether all of them pass the test."""
-    passes = lambda group: functools.reduce(jnp.logical_and, map(test, group), jnp.bool_(True))
-    return jnp.stack([passes(group) for group in groups])
+def _is_finite(value: Any) -> jax.Array:
+    return jnp.all(jnp.isfinite(_plain(value)))
 
 
-def _is_finite(array: jax.Array) -> jax.Array:
-    return jnp.all(jnp.isfinite(array))
+def _folded_shape(aval: Any) -> tuple[int, ...]:
+    """Folding would move the parts of a sharded array between devices."""
+    return () if aval.sharding.mesh.size > 1 else (-(-aval.size // _FOLDS),)
 
 
-def _has_finite_sum(array: jax.Array) -> jax.Array:
-    is_narrow = array.dtype.itemsize < 4
-    return jnp.isfinite(jnp.sum(array.astype(np.float32) if is_narrow else array))
+def _is_finite_folded(value: Any) -> jax.Array:
+    """Zero times a number is zero, unless that is not finite. The last parts may overlap."""
+    # Or XLA would compute the value a second time, within this test of it.
+    value = lax.optimization_barrier(value)
+    if not (shape := _folded_shape(jax.typeof(value))):
+        return _is_finite(value)
+    flat, (size,) = _plain(value).ravel(), shape
+    starts = sorted({min(fold * size, flat.size - size) for fold in range(_FOLDS)})
+    return functools.reduce(jnp.add, (0 * flat[start : start + size] for start in starts)) == 0

@@ -34,7 +34,7 @@ class Stepping(NamedTuple):
     alive: jax.Array | None = None
     trips: jax.Array | None = None
     log: Tree = None
-    faults: Tree = None
+    marks: Tree = None
 
     def is_before(self, stop: Index) -> jax.Array:
         """Return whether there is another step to take before `stop`."""
@@ -86,13 +86,13 @@ class Stepper:
 
         def one(state: Stepping) -> Stepping:
             run = lambda step: self.step(step, segment, state.carry, state.at, state.alive)
-            (carry, ys, stored), faults = (
-                watch.over(run, state.at, state.faults) if watch else (run(step), None)
+            (carry, ys, stored), marks = (
+                watch.over(run, state.at, state.marks) if watch else (run(step), None)
             )
             rows = set_row(state.ys, self.position(state.at), ys.rows)
             tape = state.tape and set_row(state.tape, state.at - start, stored)
             sent = state.deliveries and set_row(state.deliveries, state.at - start, ys.deliveries)
-            moved = Stepping(state.at + 1, carry, rows, tape, sent, faults=faults)
+            moved = Stepping(state.at + 1, carry, rows, tape, sent, marks=marks)
             moved = moved._replace(log=state.log and set_row(state.log, state.at, ys.decisions))
             if state.alive is None or state.trips is None:
                 return moved

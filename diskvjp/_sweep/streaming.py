@@ -43,13 +43,13 @@ def run_in_windows(loop: Loop, args: Inputs) -> Outputs:
     carry, ys = windows.step.out_types
     step = dataclasses.replace(windows.step, out_types=Taped(carry, ys, residuals=()))
     stepper = Stepper(loop, args, args.consts, platform, most_in_a_trip=length)
-    watch = watch_carry(loop, step, args.carry, platform)
+    watch = watch_carry(loop, step, args.carry)
     course = ForwardCourse(stepper, step, length, jnp.int32(steps), watch)
     ports = (
         Progress(loop, "forward", loop.length),
         StreamReads(windows, args, length, [step.in_types[0].xs]),
         StreamWrites(windows),
-        Faults(loop, Shards.of(loop.types, loop.traits.collective_axes), watch, reverse=False),
+        Faults(loop, Shards.of(loop.types, loop.traits.collective_axes), watch),
     )
     first = stepper.counting_trips(stepper.start(step, args.carry))
     last = sweep_without_store(course, ports, first)

@@ -164,7 +164,7 @@ class Sweeps:
             ticket = self._channel.finish(token)
         else:
             reads, writes = self._reads(step.in_types[0].xs), StreamWrites(self._parts.windows)
-            ports = progress, reads, writes, self._faults(course.watch, reverse=False)
+            ports = progress, reads, writes, self._faults(course.watch)
             last = sweep_without_store(course, ports, first)
             ticket = jnp.broadcast_to(NO_RUN, (*self._lanes, len(NO_RUN)))
         return self._results(last, ticket), Trips(last.trips, last.log)
@@ -215,7 +215,7 @@ class Sweeps:
             record_writes(self._channel, self._strategy),
             self._reads(course.step.in_types[0].xs),
             StreamWrites(self._parts.windows),
-            self._faults(course.watch, reverse=False),
+            self._faults(course.watch),
         )
 
         def with_tape(both: tuple[Token, Stepping]) -> tuple[Token, Stepping]:
@@ -237,7 +237,7 @@ class Sweeps:
         name, reverse = ("forward", False) if self._in_order else ("backward", True)
         progress = self._progress(name, course.steps, reverse)
         records = record_reads(channel, self._strategy, example)
-        ports = progress, records, reads, self._faults(course.step.watch, reverse=True)
+        ports = progress, records, reads, self._faults(course.step.watch)
 
         def attempt(attempts: _Attempts) -> _Attempts:
             """Undo segments until one is lost. The host raises if that happens too often."""
@@ -295,10 +295,10 @@ class Sweeps:
         return Progress(self._loop, name, steps, reverse, record_bytes)
 
     def _watch(self, step: Staged) -> Watch | None:
-        return watch_carry(self._loop, step, self._args.carry, self._stepper.platform)
+        return watch_carry(self._loop, step, self._args.carry)
 
-    def _faults(self, watch: Watch | None, reverse: bool) -> Port:
-        return Faults(self._loop, self._channel.record_type.shards, watch, reverse)
+    def _faults(self, watch: Watch | None) -> Port:
+        return Faults(self._loop, self._channel.record_type.shards, watch)
 
     def _reads(self, *readers: Tree) -> Port:
         return StreamReads(self._parts.windows, self._args, self._segment_length, readers)

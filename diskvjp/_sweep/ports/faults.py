@@ -1,5 +1,6 @@
 """Ends a sweep with an error after a segment in which a `Watch` has found something."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,30 +14,31 @@ from ..._loop.loop import Loop
 from ..driver import Port, Segment
 from ..finite import NO_FAULT, SOME_STEP, Watch
 
+_logger = logging.getLogger("diskvjp")
+
 _MOST_NAMES = 4
 
 
 class Faults(Port):
-    """Calls the host only if there is a fault.
+    """Calls the host only if there is a fault. Without a watch, it does nothing."""
 
-    Args:
-        watch: Without one, this does nothing.
-        reverse: The sweep takes its steps last to first.
-    """
-
-    def __init__(self, loop: Loop, shards: Shards, watch: Watch | None, reverse: bool) -> None:
-        self._loop, self._shards, self._watch, self._reverse = loop, shards, watch, reverse
+    def __init__(self, loop: Loop, shards: Shards, watch: Watch | None) -> None:
+        self._loop, self._shards, self._watch = loop, shards, watch
 
     def after(self, token: Token, segment: Segment) -> Token:
         if self._watch is None:
             return token
         # The host's function lives as long as the program, and must not hold this trace's values.
-        loop, names, reverse = self._loop, self._watch.names, self._reverse
+        loop, names, reverse = self._loop, self._watch.names, self._watch.reverse
         source, stride = loop.source, loop.stride
         sweep = "backward" if reverse else "forward"
+        # Shards that run apart cannot be told. If they then wait for this one in a collective, XLA
+        # ends the process before anyone sees the error.
+        sizes = self._shards.mesh.shape
+        fails_alone = any(sizes[name] > 1 for name in sizes if name not in self._shards.coupled)
         order = " (in the order in which the steps run)" if loop.reverse else ""
 
-        def fail(_shard: Any, token: Any, faults: Any, start: Any, stop: Any) -> Sequence[Any]:
+        def fail(shard: Any, token: Any, faults: Any, start: Any, stop: Any) -> Sequence[Any]:
             if (faults == NO_FAULT).all():  # It is another shard's, which raises for both.
                 return (np.uint32(token),)
             steps, first, last = faults[faults >= 0], int(start), int(stop) - 1
@@ -46,10 +48,13 @@ class Faults(Port):
             leaves = [names[at] for at in np.flatnonzero(faults == earliest)]
             first, last = first * stride, (last + 1) * stride - 1
             when = f"step {first}" if first == last else f"one of steps {first} to {last}"
-            raise FloatingPointError(
+            message = (
                 f"In the {sweep} sweep of the loop at {source}, {when}{order} put NaN or infinity "
                 f"into {_listed(leaves)}. {_ADVICE[sweep]}"
             )
+            if fails_alone:
+                _logger.error("On shard %d: %s", shard, message)
+            raise FloatingPointError(message)
 
         def report(token: Token) -> Token:
             facts = segment.faults, segment.start, segment.stop
