@@ -2,8 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +17,10 @@ from .._tracing import compat
 from .._tracing.interpreter import Values
 from .._tracing.jaxprs import op_of, variables
 from .._tracing.primitives import REDUCTIONS
-from .._tracing.trees import Tree, size_bytes, zeros
+from .._tracing.trees import Tree, get_row, is_float, size_bytes, zeros
 from .axes import replaced, shape_of
 from .extremes import extreme_and_ties, is_extreme, moving_with
+from .picking import Due, pick
 from .precision import RunningSum, add_to, bind_wide, cast_to, wide_dtype, widened
 from .spans import MixesError, Span
 from .trajectory import Piece, Trajectory
@@ -37,7 +38,7 @@ class Accumulator:
 
     def __post_init__(self) -> None:
         self.state = Var(self.var.aval)
-        """Stands for its state after the loop, among a trace's values."""
+        """Stands for its last state, or what it stacks, after the loop, among a trace's values."""
 
     @property
     def size_bytes(self) -> int:
@@ -59,6 +60,10 @@ class Accumulator:
         """Take in the part of the frame that begins at `row`, unless `counts` is false."""
         raise NotImplementedError
 
+    def split(self, state: Tree) -> tuple[Tree, Tree]:
+        """Return, after a step, what the loop carries on and what it stacks."""
+        return state, None
+
     def finish(self, state: Tree) -> jax.Array:
         return state
 
@@ -67,7 +72,7 @@ class Stacked(Accumulator):
     """The array itself. Adding to -0.0 keeps every value, and has the cheapest transpose."""
 
     def start(self, values: Values) -> Tree:
-        return -zeros(self.var.aval) if _is_float(self.var.aval) else zeros(self.var.aval)
+        return -zeros(self.var.aval) if is_float(self.var.aval) else zeros(self.var.aval)
 
     def add(self, state: Tree, part: Tree, row: Any, counts: Any) -> Tree:
         axis = self.pieces[0].span.axis
@@ -95,10 +100,10 @@ class Sum(_OfEquation):
     def start(self, values: Values) -> Tree:
         total = widened(zeros(self.var.aval))
         is_long = sum(piece.span.count for piece in self.pieces) > _FEW_TERMS
-        return RunningSum(total, total) if is_long and _is_float(total) else total
+        return RunningSum(total, total) if is_long and is_float(total) else total
 
     def add(self, state: Tree, part: Tree, row: Any, counts: Any) -> Tree:
-        part = _unless(counts, part, 0)
+        part = unless(counts, part, 0)
         return add_to(state, part) if isinstance(state, RunningSum) else state + part
 
     def finish(self, state: Tree) -> jax.Array:
@@ -112,7 +117,7 @@ class Fold(_OfEquation):
         return widened(zeros(self.var.aval)) + self._neutral()
 
     def add(self, state: Tree, part: Tree, row: Any, counts: Any) -> Tree:
-        return _FOLDS[self.eqn.primitive.name](state, _unless(counts, part, self._neutral()))
+        return _FOLDS[self.eqn.primitive.name](state, unless(counts, part, self._neutral()))
 
     def _neutral(self) -> jax.Array:
         nothing = jnp.zeros(0, wide_dtype(self.var.aval.dtype))  # type: ignore[attr-defined]
@@ -131,7 +136,7 @@ class Extreme(Fold):
 
     def add(self, state: Tree, part: Tree, row: Any, counts: Any) -> Tree:
         (old, old_ties), (new, new_ties) = state, part
-        new, new_ties = _unless(counts, new, self._neutral()), _unless(counts, new_ties, 0)
+        new, new_ties = unless(counts, new, self._neutral()), unless(counts, new_ties, 0)
         low, high = (old, new) if self.eqn.primitive.name == "reduce_max" else (new, old)
         old_ties, new_ties = jnp.where(low < high, 0, old_ties), jnp.where(low > high, 0, new_ties)
         ties = old_ties + new_ties
@@ -145,55 +150,68 @@ class Extreme(Fold):
 
 
 class Picks(_OfEquation):
-    """A gather or a dynamic slice in time. It keeps the rows that are read, and reads those.
+    """A gather or a dynamic slice in time: *windows* of the array, anywhere and in any order.
 
-    Its state is those rows, a table from each row of the whole to its place among them, and the
-    indices. The loop only passes the last two through.
+    Each window is cut into its rows in time, and those are sorted by time before the loop. A step
+    then copies out the few that lie in its frame. The state is what has been copied, the `_Table`
+    and the indices; the loop only passes the last two through.
     """
 
     @property
     def size_bytes(self) -> int:
-        operand = self.eqn.invars[0]
-        return size_bytes(operand.aval) // self._length * self._count
+        numbers = self._count * (1 + len(self._axes)) + self._length // self._grain
+        return super().size_bytes + numbers * np.dtype(np.int32).itemsize
 
     @property
     def needs(self) -> list[Var]:
         return variables(self.eqn.invars[1:])
 
     def start(self, values: Values) -> Tree:
-        indices = [jnp.asarray(values.read(var)) for var in self.eqn.invars[1:]]
-        places = jnp.full(self._length, self._count, np.int32)
-        order = jnp.arange(self._count, dtype=np.int32)
-        places = places.at[self._wanted_rows(indices).ravel()].min(order)
-        aval: Any = self.eqn.invars[0].aval
-        kept = zeros(aval.update(shape=replaced(aval.shape, self._axis, self._count)))
-        return -kept if _is_float(aval) else kept, places, indices
+        indices = [saturated(values.read(var)) for var in self.eqn.invars[1:]]
+        # If they are constants, XLA would sort them while it compiles, and far more slowly.
+        with compat.at_line_of(self.eqn):
+            starts = lax.optimization_barrier(self._starts(indices))
+        times = starts[:, 0]
+        order = lax.sort_key_val(times, jnp.arange(self._count, dtype=np.int32))[1]
+        counts = jnp.zeros(self._length // self._grain + 1, np.int32)
+        earlier = jnp.cumsum(counts.at[1 + times // self._grain].add(1), dtype=np.int32)
+        aval: Any = self.var.aval
+        windows = zeros(aval.update(shape=(self._count, *replaced(self._sizes, self._axis, 1))))
+        return -windows if is_float(aval) else windows, _Table(starts, order, earlier), indices
 
     def measure(self, *frames: jax.Array) -> Tree:
         return frames[0]
 
     def add(self, state: Tree, part: Tree, row: Any, counts: Any) -> Tree:
-        kept, places, indices = state
-        own = lax.dynamic_slice_in_dim(places, row, part.shape[self._axis])
-        at = *[slice(None)] * self._axis, jnp.where(counts, own, self._count)
-        return kept.at[at].add(part, mode="drop"), places, indices
+        (windows, table, indices), row = state, jnp.asarray(row, np.int32)
+        width = part.shape[self._axis]
+        first, stop = (get_row(table.earlier, at // self._grain) for at in (row, row + width))
+        due = Due(table.starts, table.order, first, jnp.where(counts, stop, first), row)
+        usual = math.ceil(self._count * width / self._length)
+        return pick(windows, part, due, self._axes, usual), table, indices
 
     def finish(self, state: Tree) -> jax.Array:
-        kept, places, indices = state
+        windows, _, indices = state
+        rows = windows.reshape(*self._batch, self._sizes[self._axis], *windows.shape[1:])
+        rank = len(self._batch)
+        windows = jnp.moveaxis(rows, rank, rank + self._axis).reshape(*self._batch, *self._sizes)
         if self.eqn.primitive.name == "dynamic_slice":
-            starts = replaced(indices, self._axis, jnp.zeros_like(indices[self._axis]))
-            return compat.bind(self.eqn, [kept, *starts])[0]
+            return windows
         # Out of range, each mode has its own value and derivative: the default one clamps the first
-        # and drops the second. So such an index stays out of range, next to the row at that end.
-        ends = (jnp.take(kept, places[at, None], self._axis, mode="clip") for at in (0, -1))
-        table = jnp.concatenate([next(ends), kept, next(ends)], self._axis)
-        numbers = saturated(indices[0])
-        wanted = numbers[..., self._column]
-        place = jnp.where(wanted < 0, -1, 1 + places[self._wanted_rows(indices)])
-        place = jnp.where(wanted >= self._length, self._count + 2, place)
-        numbers = numbers.at[..., self._column].set(place)
-        promises = {"indices_are_sorted": False, "unique_indices": False}
-        return compat.bind(self.eqn, [table, numbers], **promises)[0]
+        # and drops the second. So each is gathered from its own window, in range or not as before.
+        old, shift = self.eqn.params["dimension_numbers"], lambda axes: [rank + at for at in axes]
+        numbers = lax.GatherDimensionNumbers(
+            old.offset_dims,
+            tuple(sorted(shift((*old.collapsed_slice_dims, *old.operand_batching_dims)))),
+            (rank + self._axis,),
+            operand_batching_dims=tuple(range(rank)),
+            start_indices_batching_dims=tuple(range(rank)),
+        )
+        changes = {"dimension_numbers": numbers, "slice_sizes": (1,) * rank + self._sizes}
+        changes |= {"indices_are_sorted": False, "unique_indices": False}
+        is_outside = indices[0] != self._clamped(indices[0], old.start_index_map)
+        starts = is_outside.any(-1, keepdims=True).astype(np.int32)
+        return compat.bind(self.eqn, [windows, starts], **changes)[0]
 
     @property
     def _axis(self) -> int:
@@ -204,21 +222,58 @@ class Picks(_OfEquation):
         return shape_of(self.eqn.invars[0])[self._axis]
 
     @property
-    def _column(self) -> int:
-        return self.eqn.params["dimension_numbers"].start_index_map.index(self._axis)
+    def _grain(self) -> int:
+        """Every frame begins and ends at a multiple of so many rows."""
+        spans = [piece.span for piece in self.pieces]
+        return math.gcd(*(span.start for span in spans), *(span.width for span in spans))
+
+    @property
+    def _sizes(self) -> tuple[int, ...]:
+        return tuple(self.eqn.params["slice_sizes"])
+
+    @property
+    def _batch(self) -> tuple[int, ...]:
+        """The shape in which the windows are arranged."""
+        return shape_of(self.eqn.invars[1])[:-1]
 
     @property
     def _count(self) -> int:
-        if self.eqn.primitive.name == "dynamic_slice":
-            return self.eqn.params["slice_sizes"][self._axis]
-        return math.prod(shape_of(self.eqn.invars[1])[:-1])
+        return math.prod(self._batch) * self._sizes[self._axis]
 
-    def _wanted_rows(self, indices: list[jax.Array]) -> jax.Array:
-        if self.eqn.primitive.name == "dynamic_slice":
-            rows = jnp.arange(self._length, dtype=np.int32)
-            start = [indices[self._axis]]
-            return lax.dynamic_slice(rows, start, [self._count], allow_negative_indices=False)
-        return jnp.clip(saturated(indices[0][..., self._column]), 0, self._length - 1)
+    @property
+    def _axes(self) -> list[int]:
+        """Time, and the other axes along which a window may begin anywhere."""
+        shape = shape_of(self.eqn.invars[0])
+        others = (axis for axis, size in enumerate(self._sizes) if size < shape[axis])
+        return list(dict.fromkeys([self._axis, *others]))
+
+    def _clamped(self, starts: jax.Array, axes: Iterable[int]) -> jax.Array:
+        shape = shape_of(self.eqn.invars[0])
+        last = np.array([shape[axis] - self._sizes[axis] for axis in axes], np.int32)
+        return jnp.clip(starts, 0, jnp.broadcast_to(last, starts.shape))
+
+    def _starts(self, indices: list[jax.Array]) -> jax.Array:
+        """Return where each row of each window begins, along each of `_axes`."""
+        given = dict(enumerate(indices))
+        if self.eqn.primitive.name == "gather":
+            numbers = self.eqn.params["dimension_numbers"]
+            given = {axis: indices[0][..., at] for at, axis in enumerate(numbers.start_index_map)}
+            for axis, at in zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims):
+                given[axis] = lax.broadcasted_iota(np.int32, self._batch, at)
+        zero = jnp.zeros(self._batch, np.int32)
+        starts = jnp.stack([given.get(axis, zero) for axis in self._axes], -1)
+        starts = self._clamped(starts, self._axes).reshape(-1, len(self._axes))
+        rows = self._sizes[self._axis]
+        later = jnp.arange(self._count, dtype=np.int32) % rows
+        return jnp.repeat(starts, rows, axis=0).at[:, 0].add(later)
+
+
+class _Table(NamedTuple):
+    """As in `Due`, and how many windows are `earlier` than each multiple of the grain."""
+
+    starts: jax.Array
+    order: jax.Array
+    earlier: jax.Array
 
 
 @dataclasses.dataclass(eq=False)
@@ -254,15 +309,9 @@ def accumulator_for(eqn: JaxprEqn, trajectory: Trajectory) -> Accumulator | None
         return None
     axis, var, pieces = tilings[0].axis, eqn.outvars[0], trajectory.pieces[first]  # type: ignore[index]
     if name in REDUCTIONS and axis in params["axes"]:
-        is_complex = jnp.issubdtype(var.aval.dtype, jnp.complexfloating)  # type: ignore[attr-defined]
-        if is_complex and name in ("reduce_max", "reduce_min"):
-            return None  # `Extreme` needs an order, and a `Fold` would share ties in another way.
-        kind = Sum if name == "reduce_sum" else Extreme if is_extreme(eqn) else Fold
-        return kind(var, pieces, eqn)
+        return reduction_for(eqn, var, pieces)
     is_pick = name == "dynamic_slice" or (
-        name == "gather"
-        and axis in params["dimension_numbers"].start_index_map
-        and params["slice_sizes"][axis] == 1
+        name == "gather" and axis in params["dimension_numbers"].start_index_map
     )
     if (
         is_pick
@@ -271,6 +320,18 @@ def accumulator_for(eqn: JaxprEqn, trajectory: Trajectory) -> Accumulator | None
     ):
         return Picks(var, pieces, eqn)
     return None
+
+
+def reduction_for(eqn: JaxprEqn, var: Var, pieces: Sequence[Piece]) -> Accumulator | None:
+    """Return what applies a reduction, or a product of matrices, to one frame after another."""
+    name = eqn.primitive.name
+    if name in ("reduce_sum", "dot_general"):
+        return Sum(var, pieces, eqn)
+    if is_extreme(eqn):
+        return Extreme(var, pieces, eqn)
+    if name != "reduce_prod" and is_float(var.aval):
+        return None  # Complex numbers have no order, and a `Fold` would share ties in another way.
+    return Fold(var, pieces, eqn)
 
 
 def _contraction(eqn: JaxprEqn, tilings: Any, trajectory: Trajectory) -> Accumulator | None:
@@ -291,12 +352,8 @@ def _contraction(eqn: JaxprEqn, tilings: Any, trajectory: Trajectory) -> Accumul
     return Sum(eqn.outvars[0], pieces, eqn)
 
 
-def _unless(counts: Any, value: jax.Array, neutral: Any) -> jax.Array:
+def unless(counts: Any, value: jax.Array, neutral: Any) -> jax.Array:
     return value if counts is True else jnp.where(counts, value, jnp.asarray(neutral, value.dtype))
-
-
-def _is_float(typed: Any) -> bool:
-    return bool(jnp.issubdtype(typed.dtype, jnp.inexact))
 
 
 _FOLDS: dict[str, Any] = {

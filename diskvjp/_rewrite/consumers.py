@@ -4,6 +4,7 @@ From the stacked outputs, `trajectory` finds the arrays that follow frame by fra
 `accumulators` the equations that then do away with the time axis. Together they are a graph, from
 the outputs to whatever needs an array whole. The loop must keep some cut through that graph, and
 keeps the smallest: a running sum, say, or the traces at a few sensors before an FFT over time.
+Before that, `running` makes further outputs of the sums that keep a time axis.
 
 A piece of an array may start late, end early or skip steps. At the other steps its frame must not
 count, even if it is NaN. Its contribution is then left out by a select, and so are the cotangents
@@ -25,11 +26,12 @@ from .._tracing.cuts import cheapest_cut
 from .._tracing.interpreter import Values, staged_of
 from .._tracing.jaxprs import variables
 from .._tracing.staged import Staged
-from .._tracing.trees import Tree, size_bytes, types_of, zeros
+from .._tracing.trees import Tree, is_float, size_bytes, types_of, zeros
 from .accumulators import Accumulator, Extreme, Picks, Stacked, accumulator_for
 from .axes import replaced
 from .frames import Frames, evaluate, is_plain, readers_of, steps_of
 from .rounded import rounded
+from .running import Running, running_accumulators
 from .spans import Span
 from .trajectory import Piece, Trajectory
 from .weaving import FrameReader, Read, around, counted_scan
@@ -40,9 +42,26 @@ _WORTHWHILE = 0.75
 
 def sink_consumers(function: Staged, trajectory: Trajectory) -> Staged | None:
     """Return the function with that done for one scan, or `None` if there is nothing to gain."""
-    kept = _what_to_keep(function, trajectory)
-    if not kept:
-        return None
+    if not (running := running_accumulators(function.jaxpr, trajectory)):
+        kept = _what_to_keep(function, trajectory)
+        return _keeping(function, trajectory, kept) if kept else None
+    stacks: dict[Var, Accumulator | None] = dict.fromkeys(trajectory.stacks)
+    longer = _keeping(function, trajectory, stacks | {each.var: each for each in running})
+    # The scan now has further outputs, which others may follow. It is known by its line.
+    for eqn in longer.jaxpr.eqns:
+        is_same = compat.kind_of(eqn) is compat.Kind.SCAN and _is_from(eqn, trajectory.eqn)
+        if is_same and (sunk := sink_consumers(longer, Trajectory(longer.jaxpr, eqn))):
+            return sunk
+    return longer
+
+
+def _is_from(eqn: JaxprEqn, original: JaxprEqn) -> bool:
+    return eqn.source_info.traceback is original.source_info.traceback
+
+
+def _keeping(
+    function: Staged, trajectory: Trajectory, kept: dict[Var, Accumulator | None]
+) -> Staged:
     loop = _AccumulatingScan(
         trajectory, [each for each in kept.values() if each is not None], set(kept)
     )
@@ -51,7 +70,8 @@ def sink_consumers(function: Staged, trajectory: Trajectory) -> Staged | None:
         for var in eqn.outvars:
             if accumulator := kept.get(var):
                 with compat.at_line_of(eqn):
-                    values[var] = loop.result(accumulator, values)
+                    result = loop.result(accumulator, values)
+                    values[var] = compat.with_weak_type(result, var.aval.weak_type)  # type: ignore[attr-defined]
 
     return around(
         function, [trajectory.eqn], loop.needs(), loop.run, finish, set(kept) - trajectory.stacks
@@ -155,11 +175,15 @@ class _AccumulatingScan:
                 for piece in self._inside(accumulator):
                     states[at] = self._take_in(accumulator, piece, states[at], row, recent, read)
             stacked = [y if var in self._kept else None for var, y in zip(self._outputs, ys)]
-            return (results[: loop.carry], [y[:-1] for y in recent], states), stacked
+            parts = [each.split(state) for each, state in zip(self._accumulators, states)]
+            states, shown = [part[0] for part in parts], [part[1] for part in parts]
+            return (results[: loop.carry], [y[:-1] for y in recent], states), (stacked, shown)
 
         starts = [each.start(values) for each in self._accumulators]
-        (carry, _, states), ys = counted_scan(eqn, reader, step, (init, delays, starts), xs)
-        values.update(zip((each.state for each in self._accumulators), states, strict=True))
+        last, (ys, shown) = counted_scan(eqn, reader, step, (init, delays, starts), xs)
+        carry, _, states = last
+        for each, state, stack in zip(self._accumulators, states, shown, strict=True):
+            values[each.state] = stack if isinstance(each, Running) else state
         values.update((var, y) for var, y in zip(eqn.outvars, (*carry, *ys)) if y is not None)
 
     def result(self, accumulator: Accumulator, values: Values) -> jax.Array:
@@ -169,12 +193,13 @@ class _AccumulatingScan:
             return values[pick.state] if isinstance(pick, Stacked) else values[pick][None]
 
         state = values[accumulator.state]
+        if isinstance(accumulator, Running):
+            return accumulator.result(state, values)
         for piece in accumulator.pieces:
             if piece.span.count == 1:
                 part = accumulator.measure(*evaluate(piece.frames, 0, read))
                 state = accumulator.add(state, part, piece.span.start, True)
-        weak_type = accumulator.var.aval.weak_type  # type: ignore[attr-defined]
-        return compat.with_weak_type(accumulator.finish(state), weak_type)
+        return accumulator.finish(state)
 
     def _as_stacked(self, var: Var, y: jax.Array) -> jax.Array:
         """An output that is also used in a later step, or after the loop, must round as there."""
@@ -191,8 +216,8 @@ class _AccumulatingScan:
         read: Read,
     ) -> Tree:
         """Add the frame of a piece that is due at this step, if one is."""
-        first, stride = self._first_row(piece), self._trajectory.rows_read(piece)[0].stride
-        count, offset = piece.span.count, row - np.int32(first)
+        _, first, stride, count, _ = self._trajectory.due_rows(piece)
+        offset = row - np.int32(first)
         frame = row if (first, stride) == (0, 1) else lax.div(offset, np.int32(stride))
         is_due: Any = count == self._loop.length or (
             (frame * np.int32(stride) == offset) & (frame >= 0) & (frame < count)
@@ -222,25 +247,18 @@ class _AccumulatingScan:
             nothing = lambda frames: zeros(types_of(jax.eval_shape(measure, frames)))
             branch = lambda is_due, frames: lax.cond(is_due, measure, nothing, frames)
             return jax.checkpoint(branch, prevent_cse=False)(is_due, frames)
-        is_float = lambda x: isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.inexact)
-        gate = lambda x: lax.select(is_due, x, lax.stop_gradient(x)) if is_float(x) else x
+        may_move = lambda x: isinstance(x, jax.Array) and is_float(x)
+        gate = lambda x: lax.select(is_due, x, lax.stop_gradient(x)) if may_move(x) else x
         # A gate on a whole table would cost all its rows in each step. Its picks are gated instead.
         readers = readers_of(piece.frames)
         is_table = lambda leaf: leaf.span is None and readers[leaf] == {"gather"}
         gated = [x if is_table(leaf) else gate(x) for leaf, x in zip(piece.leaves, frames)]
         return measure(gated, gate)
 
-    def _first_row(self, piece: Piece) -> int:
-        """Return the row of the step after which the piece's frame 0 has all that it needs."""
-        spans = self._trajectory.rows_read(piece)
-        if self._loop.reverse:
-            return min(span.start for span in spans)
-        return max(span.start + span.width - 1 for span in spans)
-
     def _longest_delay(self, var: Var) -> int:
         return max(
             (
-                abs(self._first_row(piece) - row)
+                abs(self._trajectory.due_rows(piece).start - row)
                 for piece in self._pieces
                 for leaf in piece.leaves
                 if leaf.var is var and leaf.span

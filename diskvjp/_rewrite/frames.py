@@ -18,10 +18,10 @@ from .._tracing.compat import Kind
 from .._tracing.graph import downstream
 from .._tracing.interpreter import inlined, jvp_of, staged_of
 from .._tracing.jaxprs import all_equations, op_of, variables
-from .._tracing.primitives import EXACT, FUSIBLE, REDUCTIONS
+from .._tracing.primitives import EXACT, FUSIBLE, REDUCTIONS, SELECTIONS
 from .._tracing.staged import Staged
 from .._tracing.traits import is_repeatable
-from .._tracing.trees import size_bytes
+from .._tracing.trees import is_float, size_bytes
 from .axes import replaced, shape_of
 from .precision import TAKE_WIDE_OPERANDS, cast_to
 from .spans import MixesError, Recipe, Span, StraddlesError, Tiling, recipe_for, tiling_after
@@ -30,7 +30,6 @@ from .spans import MixesError, Recipe, Span, StraddlesError, Tiling, recipe_for,
 _LARGE_BYTES = 2**16
 _LARGE_ROW_BYTES = 32
 _MOST_PARTS = 3
-_SELECTIONS = frozenset(["reduce_max", "reduce_min", "cummax", "cummin", "sort", "top_k"])
 
 # How often a rule is checked within its own derivative, and how deep within any.
 _RULE_REPEATS = 2
@@ -217,11 +216,11 @@ class Framer:
         while waiting:
             copy, time = waiting.pop()
             for eqn, at in self._readers.get(copy, ()):
-                if eqn.primitive.name not in EXACT | _SELECTIONS:
+                if eqn.primitive.name not in EXACT | SELECTIONS:
                     continue
                 tiling = None if time is None else tiling_after(eqn, at, 0, Tiling(time))
                 after = tiling and tiling.axis
-                if eqn.primitive.name in _SELECTIONS and after is None:
+                if eqn.primitive.name in SELECTIONS and after is None:
                     return True
                 waiting += [(result, after) for result in eqn.outvars]
         return False
@@ -240,8 +239,8 @@ class Framer:
         if any(each in self._stacks for each in read):
             raise MixesError
         parts = (
-            _renumbered(early, lambda index: jnp.clip(index, 0, first.count - 1)),
-            _renumbered(late, lambda index: jnp.clip(index - first.count, 0, rest.count - 1)),
+            renumbered(early, lambda index: jnp.clip(index, 0, first.count - 1)),
+            renumbered(late, lambda index: jnp.clip(index - first.count, 0, rest.count - 1)),
         )
         make = lambda index, early, late: jnp.where(index < first.count, early, late)
         return Frames(var, span, make, parts, self._makers[var][0])
@@ -275,20 +274,22 @@ def _following(var: Var, span: Span | None, recipe: Recipe, eqn: JaxprEqn) -> _S
     return Frames(var, span, recipe.make, tuple(operands), eqn)
 
 
-def _renumbered(frames: Frames, number: Callable[[Any], Any]) -> Frames:
-    """Return the frames of which number `i` is the given ones' `number(i)`."""
+def renumbered(frames: Frames, number: Callable[[Any], Any], repeats: int = 1) -> Frames:
+    """Return frames of which number `i` is the given ones' `number(i)`, as are `repeats` in all."""
     new: dict[Frames, Frames] = {}
 
-    def renumbered(old: Frames) -> Frames:
+    def changed(old: Frames) -> Frames:
         if (make := old.make) is not None:
             operands = tuple(new[operand] for operand in old.operands)
             made = lambda index, *args: make(number(index), *args)
             return Frames(old.var, old.span, made, operands, old.eqn)
+        if old.span is None:
+            return old
         place = lambda index: old.number(number(index))
-        return Frames(old.var, old.span, place=place, repeats=old.repeats) if old.span else old
+        return Frames(old.var, old.span, place=place, repeats=repeats * old.repeats)
 
     for old in steps_of([frames]):
-        new[old] = renumbered(old)
+        new[old] = changed(old)
     return new[frames]
 
 
@@ -406,7 +407,7 @@ def _custom_jvp(eqn: JaxprEqn, span: Span, within: _OpenRules) -> Recipe:
     ):
         raise MixesError
     spans, primal = _framewise(staged_of(body), span, within)
-    moving = [at for at, var in enumerate(body.in_avals) if jnp.issubdtype(var.dtype, jnp.inexact)]
+    moving = [at for at, aval in enumerate(body.in_avals) if is_float(aval)]
 
     sources = compat.rule_sources(eqn)
 

@@ -17,6 +17,9 @@ it. Each step applies two linear primitives that change nothing, for the sake of
 
 JAX cannot see that such a carry never changes, and would keep a copy for each step. So a draw is
 also given the array itself, and its JVP takes the value from there.
+
+A `cumsum` needs its sum in every step, and so does its transpose, which is a `cumsum` too. One more
+linear primitive, *advance*, is therefore its own transpose: `(sum, term) -> (sum + term, sum)`.
 """
 
 from collections.abc import Sequence
@@ -31,7 +34,7 @@ from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
 from .._tracing import compat
-from .._tracing.primitives import DRAW, PASS, SETTLE
+from .._tracing.primitives import ADVANCE, DRAW, PASS, SETTLE
 from .axes import replaced
 
 TAKE_WIDE_OPERANDS = ("dot_general", "conv_general_dilated", "gather")
@@ -70,6 +73,15 @@ def bind_wide(eqn: JaxprEqn, args: Sequence[Any], **changes: Any) -> jax.Array:
 def add_to(running: RunningSum, term: jax.Array) -> RunningSum:
     parts = _settle_p.bind(running.total, running.rest + term, np.int32(0), axis=0, width=0)
     return RunningSum(*parts)
+
+
+def advance(running: RunningSum, term: jax.Array) -> tuple[RunningSum, jax.Array]:
+    """Add a term, and return the sum before it too.
+
+    Nothing else may read `running`, since the parts of its cotangent also stand for their sum.
+    """
+    *parts, earlier = _advance_p.bind(*running, term)
+    return RunningSum(*parts), earlier
 
 
 def draw(
@@ -123,7 +135,7 @@ def _pass_jvp(primals: Any, tangents: Any, **window: int) -> Any:
 
 def _pass_transpose(cotangents: Any, *args: Any, **window: int) -> list[Any]:
     parts = _settle_p.bind(*map(ad.instantiate_zeros, cotangents), *args[2:], **window)
-    return _for_linear(args, parts)
+    return for_linear(args, parts)
 
 
 def _settle(total: Any, rest: Any, _step: Any, *start: Any, **window: int) -> list[Any]:
@@ -150,10 +162,28 @@ def _settle_jvp(primals: Any, tangents: Any, **window: int) -> Any:
 
 def _settle_transpose(cotangents: Any, *args: Any, **window: int) -> list[Any]:
     """Only the sum of the two parts is ever used, so they have the same cotangent."""
-    return _for_linear(args, cotangents)
+    return for_linear(args, cotangents)
 
 
-def _for_linear(args: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
+def _advance(total: Any, rest: Any, term: Any) -> list[Any]:
+    return [*_settle(total, rest + term, None, axis=0, width=0), total + rest]
+
+
+def _advance_jvp(primals: Any, tangents: Any) -> Any:
+    return _advance_p.bind(*primals), _advance_p.bind(*map(ad.instantiate_zeros, tangents))
+
+
+def _advance_transpose(cotangents: Any, *args: Any) -> list[Any]:
+    return for_linear(args, _advance_p.bind(*map(ad.instantiate_zeros, cotangents)))
+
+
+def _advance_batch(_: Any, args: Any, dims: Any) -> Any:
+    if all(dim is None for dim in dims):
+        return _advance_p.bind(*args), dims
+    return _advance_p.bind(*jax.vmap(lambda *arrays: arrays, tuple(dims))(*args)), [0, 0, 0]
+
+
+def for_linear(args: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
     return [cotangents[at] if ad.is_undefined_primal(arg) else None for at, arg in enumerate(args)]
 
 
@@ -166,8 +196,10 @@ def _batch(primitive: Primitive, _: Any, args: Any, dims: Any, *, axis: int, wid
     return primitive.bind(*arrays, *args[2:], axis=axis + 1, width=width), [0, 0]
 
 
-def _primitive(name: str, function: Any, types: Any, jvp: Any, transpose: Any) -> Primitive:
-    """Return one from two arrays, and some integers, to two arrays."""
+def linear_primitive(
+    name: str, function: Any, types: Any, jvp: Any, transpose: Any, batch: Any = None
+) -> Primitive:
+    """Without `batch`, it is from two arrays and some integers to two arrays, as `draw` is."""
     primitive = Primitive(name)
     primitive.multiple_results = True
     primitive.def_impl(function)
@@ -175,11 +207,14 @@ def _primitive(name: str, function: Any, types: Any, jvp: Any, transpose: Any) -
     mlir.register_lowering(primitive, mlir.lower_fun(function, multiple_results=True))
     ad.primitive_jvps[primitive] = jvp
     ad.primitive_transposes[primitive] = transpose
-    batching.fancy_primitive_batchers[primitive] = partial(_batch, primitive)
+    batching.fancy_primitive_batchers[primitive] = batch or partial(_batch, primitive)
     return primitive
 
 
-_draw_p = _primitive(DRAW, _draw, _draw_types, _draw_jvp, _draw_transpose)
-_pass_p = _primitive(PASS, _pass, _pass, _pass_jvp, _pass_transpose)
-_settle_p = _primitive(SETTLE, _settle, _pass, _settle_jvp, _settle_transpose)
+_draw_p = linear_primitive(DRAW, _draw, _draw_types, _draw_jvp, _draw_transpose)
+_pass_p = linear_primitive(PASS, _pass, _pass, _pass_jvp, _pass_transpose)
+_settle_p = linear_primitive(SETTLE, _settle, _pass, _settle_jvp, _settle_transpose)
+_advance_p = linear_primitive(
+    ADVANCE, _advance, lambda *types: types, _advance_jvp, _advance_transpose, _advance_batch
+)
 mlir.register_lowering(_settle_p, mlir.lower_fun(_settle_on_cpu, multiple_results=True), "cpu")

@@ -100,6 +100,15 @@ class Trajectory:
         """Return the spans of the stacks that a piece reads."""
         return [leaf.span for leaf in piece.leaves if leaf.span and self.is_stack(leaf.var)]
 
+    def due_rows(self, piece: Piece) -> Span:
+        """Return the rows of the steps after which a piece's frames have all that they need."""
+        spans = self.rows_read(piece)
+        if self.loop.reverse:
+            first = min(span.start for span in spans)
+        else:
+            first = max(span.start + span.width - 1 for span in spans)
+        return Span(0, first, spans[0].stride, piece.span.count, 1)
+
     def first_to_mix(self, jaxpr: Jaxpr) -> JaxprEqn | None:
         """Return the first equation that reads a timed array, and is neither timed nor a sum."""
         is_timed = lambda atoms: not self.tilings.keys().isdisjoint(variables(atoms))

@@ -8,8 +8,9 @@ from jax.extend.core import Jaxpr, JaxprEqn
 from .._ad.convert import is_loop
 from .._tracing import compat
 from .._tracing.compat import Kind
+from .._tracing.graph import producers
 from .._tracing.jaxprs import inner_jaxprs, op_of, uses_refs, variables
-from .._tracing.primitives import DRAW, MOVES, PASS, SETTLE
+from .._tracing.primitives import ADVANCE, DRAW, MOVES, PASS, PICK, SETTLE
 from .._tracing.traits import is_repeatable
 from .._tracing.trees import is_float, size_bytes
 
@@ -22,7 +23,7 @@ FEWEST_INNER_STEPS = 32
 _KEEP_NO_RESIDUALS = MOVES | {
     *("add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "fft", "real", "imag", "complex"),
     *("convert_element_type", "dynamic_update_slice", "gather", "scatter-add", "select_n"),
-    *("ppermute", DRAW, PASS, SETTLE),
+    *("ppermute", ADVANCE, DRAW, PASS, PICK, SETTLE),
 }
 
 
@@ -69,10 +70,19 @@ def weight_of(eqn: JaxprEqn) -> float:
 
 
 def total_weight(jaxpr: Jaxpr) -> float:
-    """An operation of ours keeps its unread results in its equation, but never computes them."""
+    """A disk loop weighs its results and their cotangents, and the indices that are made for it."""
     read = set(variables([*jaxpr.outvars, *(var for eqn in jaxpr.eqns for var in eqn.invars)]))
-    weight = lambda eqn: 2 * inexact_bytes(read.intersection(eqn.outvars))
-    return sum(weight(eqn) if op_of(eqn) else weight_of(eqn) for eqn in jaxpr.eqns)
+    indices = {var for var in producers(jaxpr.eqns) if not is_float(var.aval)}
+
+    def weight(eqn: JaxprEqn) -> float:
+        if not op_of(eqn):
+            return weight_of(eqn)
+        # It keeps its unread results in its equation, but never computes them.
+        results = inexact_bytes(read.intersection(eqn.outvars))
+        tables = indices.intersection(variables(eqn.invars))
+        return 2 * results + size_bytes([var.aval for var in tables])
+
+    return sum(map(weight, jaxpr.eqns))
 
 
 def carry_bytes(eqn: JaxprEqn) -> int:

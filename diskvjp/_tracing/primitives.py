@@ -30,11 +30,17 @@ REDUCTIONS = frozenset(
     ["reduce_sum", "reduce_prod", "reduce_max", "reduce_min", "reduce_and", "reduce_or"]
 )
 
+SELECTIONS = frozenset(["reduce_max", "reduce_min", "cummax", "cummin", "sort", "top_k"])
+"""Their results are some of their operand's elements, which a program may look for by equality."""
+
 FUSIBLE = ELEMENTWISE | MOVES | {"gather"}
 """XLA computes these where they are read, and keeps no array for them."""
 
-DRAW, PASS, SETTLE = "diskvjp_draw", "diskvjp_pass", "diskvjp_settle"
+DRAW, PASS, SETTLE, ADVANCE = "diskvjp_draw", "diskvjp_pass", "diskvjp_settle", "diskvjp_advance"
 """Ours, for running sums."""
+
+PICK = "diskvjp_pick"
+"""Ours, which copies a few windows between a frame and an array of all the windows."""
 
 FORWARDED = {DRAW: 1, PASS: 2}
 """How many of a primitive's first results are just its first operands."""
