@@ -207,8 +207,8 @@ class Picks(_OfEquation):
             operand_batching_dims=tuple(range(rank)),
             start_indices_batching_dims=tuple(range(rank)),
         )
-        changes = {"dimension_numbers": numbers, "slice_sizes": (1,) * rank + self._sizes}
-        changes |= {"indices_are_sorted": False, "unique_indices": False}
+        changes: dict[str, Any] = {"indices_are_sorted": False, "unique_indices": False}
+        changes |= {"dimension_numbers": numbers, "slice_sizes": (1,) * rank + self._sizes}
         is_outside = indices[0] != self._clamped(indices[0], old.start_index_map)
         starts = is_outside.any(-1, keepdims=True).astype(np.int32)
         return compat.bind(self.eqn, [windows, starts], **changes)[0]
@@ -313,11 +313,7 @@ def accumulator_for(eqn: JaxprEqn, trajectory: Trajectory) -> Accumulator | None
     is_pick = name == "dynamic_slice" or (
         name == "gather" and axis in params["dimension_numbers"].start_index_map
     )
-    if (
-        is_pick
-        and math.prod(shape_of(var))
-        and not trajectory.late.intersection(variables(eqn.invars[1:]))
-    ):
+    if is_pick and 0 not in shape_of(var) and trajectory.late.isdisjoint(variables(eqn.invars[1:])):
         return Picks(var, pieces, eqn)
     return None
 

@@ -95,12 +95,13 @@ class Bins:
         return [frames_of(*each) for each in wanted]
 
     def _after_a_split(self, eqn: JaxprEqn) -> Binned | None:
-        sources = variables(eqn.invars) if eqn.primitive.name == "reshape" else ()
-        tiling = self._trajectory.tilings.get(sources[0]) if sources else None
+        if eqn.primitive.name != "reshape" or not isinstance(source := eqn.invars[0], Var):
+            return None
+        tiling = self._trajectory.tilings.get(source)
         if tiling is None or tiling.phase or not (axes := _split_axes(eqn, tiling.axis)):
             return None
         sizes = tuple(shape_of(eqn.outvars[0])[axis] for axis in axes)
-        matters = self._trajectory.framer.matters(sources[0], tiling.axis, tiling.width)
+        matters = self._trajectory.framer.matters(source, tiling.axis, tiling.width)
         is_whole = sizes[-1] % tiling.width == 0
         return Binned(Digits(sizes, tiling.width), axes) if matters and is_whole else None
 

@@ -166,6 +166,9 @@ class _Chooser:
             return Decision(eqn, True, "sample_every applies to it", weight)
         if is_long and _moves_frames(eqn) and is_loop(eqn) and not obstacle_to(eqn):
             return Decision(eqn, True, "it reads a stream or writes a target", weight)
+        is_checked = place.options.check_finite and not place.within_taken and carry_bytes(eqn)
+        if is_checked and is_candidate(eqn) and not obstacle_to(eqn):
+            return Decision(eqn, True, "check_finite applies to it", weight)
         if _would_lose_a_rule(eqn) and is_candidate(eqn) and not obstacle_to(eqn):
             return Decision(eqn, True, "a custom_jvp was moved into it", weight)
         if length is not None and weight <= too_much and is_minor:

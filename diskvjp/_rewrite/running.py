@@ -70,7 +70,9 @@ class Running(Accumulator):
         """Return the first state, and that after each frame."""
         states = [(self._empty(), None)]
         for piece in self.before:
-            frames = evaluate(piece.frames, 0, lambda leaf: leaf.read_from(values.read(leaf.var), 0))
+            frames = evaluate(
+                piece.frames, 0, lambda leaf: leaf.read_from(values.read(leaf.var), 0)
+            )
             states.append(self.add(states[-1], self.measure(*frames), piece.span.start, True))
         return states
 
