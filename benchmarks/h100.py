@@ -23,6 +23,16 @@ _CONDITIONAL = re.compile(r"^ +(?:ROOT )?%\S+ = .* conditional\(", re.M)
 _CALLBACK = re.compile(r'custom_call_target="\w*python\w*callback')
 _TRIP_COUNT = re.compile(r'"known_trip_count":\{"n":"(\d+)"')
 _ORIGIN = re.compile(r'op_name="([^"]*)"')
+_INSTRUCTION = re.compile(r"^ +(?:ROOT )?(%\S+) = (.*?) ([\w-]+)\((%[\w.-]+)?(.*)$", re.M)
+_PINNED = "S(5)"  # XLA's name for that memory space.
+
+
+class Copy(NamedTuple):
+    """A copy between the device and pinned memory, in a loop that also has a loop of steps."""
+
+    to_host: bool
+    spans_steps: bool  # It starts before every loop beside it, and ends after them all.
+    origin: str
 
 
 class Loop(NamedTuple):
@@ -70,3 +80,27 @@ def innermost_loops(hlo: str) -> list[Loop]:
             holds = (bool(pattern.search(within)) for pattern in (_CONDITIONAL, _CALLBACK))
             loops.append(Loop(name, origin[1] if origin else "", count and int(count[1]), *holds))
     return loops
+
+
+def pinned_copies(hlo: str) -> list[Copy]:
+    """Return the copies that could overlap steps. The text lists instructions as they will run."""
+    copies = []
+    for _, code in _COMPUTATION.findall(hlo):
+        instructions = _INSTRUCTION.findall(code)
+        loops = [at for at, each in enumerate(instructions) if each[2] == "while"]
+        if not (loops and "buffer_python" in code):
+            continue
+        ends = {each[3]: at for at, each in enumerate(instructions) if each[2] == "copy-done"}
+        origin = _ORIGIN.search(instructions[loops[0]][4])
+        for at, (name, types, kind, *_) in enumerate(instructions):
+            if kind in ("copy", "copy-start") and _PINNED in types:
+                to_host = _PINNED in types.split("}")[0]
+                spans = at < loops[0] and ends.get(name, at) > loops[-1]
+                copies.append(Copy(to_host, spans, origin[1] if origin else ""))
+    return copies
+
+
+def unpinned_loans(hlo: str) -> int:
+    """Count the calls that would be lent a buffer in the device's own memory."""
+    calls = (each for each in _INSTRUCTION.findall(hlo) if each[2] == "custom-call")
+    return sum("buffer_python" in rest and _PINNED not in types for _, types, _, _, rest in calls)

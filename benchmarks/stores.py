@@ -19,9 +19,9 @@ class Throttled(NpyBackend):
         self.cache_bytes = 0
         self._link = threading.Lock()
 
-    def write(self, run: str, index: int, data: Any) -> None:
-        self._wait(data.size)
-        super().write(run, index, data)
+    def write_pieces(self, run: str, index: int, pieces: Any) -> None:
+        self._wait(sum(piece.size for piece in pieces))
+        super().write_pieces(run, index, pieces)
 
     def read(self, run: str, index: int, into: Any) -> Any:
         self._wait(into.size)
@@ -44,8 +44,8 @@ class Uncached(NpyBackend):
         super().__init__(LocalFolder(uri.partition("://")[2]))
         self.cache_bytes = 0
 
-    def write(self, run: str, index: int, data: Any) -> None:
-        super().write(run, index, data)
+    def write_pieces(self, run: str, index: int, pieces: Any) -> None:
+        super().write_pieces(run, index, pieces)
         with open(f"{self.location}/run-{run}/{index}.npy", "rb") as file:
             os.fdatasync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -7,6 +7,8 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import jax
+
 from ._backends import default_uri, normalize_uri, open_backend, redact
 from ._backends.credentials import describe
 from ._backends.folder import OPENING_SECONDS, Entry, Folder
@@ -15,8 +17,11 @@ from ._backends.measure import measure
 from ._backends.opening import open_folder
 from ._backends.scratch import Owner, Scratch, find_scratches
 from ._backends.zarr import remove_empty_root_group
-from ._errors import StoreError
+from ._errors import StoreError, last_line
+from ._plan.device import remember
 from ._sizes import format_duration, format_size, parse_duration, parse_size
+from ._store import TRANSFERS
+from ._sweep.round_trip import measure_transfer
 
 _STATES = {True: "alive", False: "dead", None: "unknown"}
 
@@ -193,11 +198,27 @@ def _bench(uri: str, total_bytes: int) -> None:
     print(f"read        {format_size(speed.read_bytes_per_second)}/s")
     print(f"latency     {speed.latency_seconds * 1e3:.3g} ms")
     print(f"page cache  {cache}")
+    _bench_transfers(total_bytes)
     print("\nTo give these figures to the planner:")
     print(
         f"diskvjp.open_store({redact(uri)!r}, bytes_per_second={slower:.3g}, "
         f"latency_seconds={speed.latency_seconds:.3g})"
     )
+
+
+def _bench_transfers(total_bytes: int) -> None:
+    """Print how long the copy of a record stops the device. Keep an accelerator's figures."""
+    for name in TRANSFERS:
+        try:
+            device = jax.local_devices()[0]
+            transfer = measure_transfer(name, device, total_bytes)
+        except Exception as error:  # The store's figures are worth having without a device.
+            print(f"transfer    {name} failed: {last_line(error)}")
+            continue
+        rate, latency_ms = format_size(transfer.bytes_per_second), transfer.latency_seconds * 1e3
+        print(f"transfer    {name} on {device.device_kind}: {rate}/s and {latency_ms:.3g} ms")
+        if device.platform != "cpu":
+            print(f"            The planner will read this from {remember(device, transfer)}")
 
 
 def _totals(files: list[Entry]) -> list[str]:

@@ -14,6 +14,11 @@ class StoreWarning(UserWarning):
     """Something about a store costs time or space. Results are still right."""
 
 
+def last_line(error: BaseException) -> str:
+    """Return what matters of an error that may have passed through a callback, with no period."""
+    return (str(error).strip() or repr(error)).splitlines()[-1].rstrip(".")
+
+
 def warn(message: str) -> None:
     warnings.warn(message, StoreWarning, stacklevel=2)
 

@@ -5,6 +5,9 @@ time of the rest. Of those that are about as fast as the fastest, the one that w
 strategy. The segment is then the shortest that is about as fast in an endless loop, so that memory
 does not depend on the number of steps, and rounding has little time to grow in a recomputed
 stretch. It measures nothing, so the same inputs give the same plan.
+
+The store's reads and writes hide behind the steps, as long as they are the faster. The transfer of
+a record between the device and the host does not: it stops the device, once in each sweep.
 """
 
 import dataclasses
@@ -28,12 +31,18 @@ _CPU_CACHE_BYTES = 32 * 2**20
 _CACHE_BYTES_PER_SECOND = 3e9
 _ABOUT_AS_FAST = 1.02
 _ABOUT_AS_LONG = 1.12
+# An accelerator's rates are rough, and recomputing is a sure cost: it must promise a clear gain.
+_CLEARLY_FASTER = 1.15
 _ENDLESS = 2**40
 _LONGEST_SEGMENT = 2**20
 _NO_TIME_SECONDS = 0.002
 _FEW_BYTES = 64 * 2**20
 _WINDOW_BYTES = 16 * 2**20
 _WINDOW_STEPS = 8
+_BUS_BYTES_PER_SECOND = 20e9
+# Of an accelerator's memory: the default budget, and what that grows to for a large step.
+_DEFAULT_SHARE = 0.5
+_LARGEST_SHARE = 0.75
 
 
 class _Machine(NamedTuple):
@@ -41,13 +50,29 @@ class _Machine(NamedTuple):
     seconds_per_equation: float
     stack_bytes_per_second: float
     """For a value that is put on a stack and taken off again."""
-    record_bytes_per_second: float
-    """What a record's copies, checksums and system calls take from the computation."""
-    seconds_per_record: float
 
 
-_CPU = _Machine(10e9, 5e-9, 3e9, 1.2e9, 1.5e-3)
-_ACCELERATOR = _Machine(1e12, 1e-6, 500e9, 2e9, 400e-6)
+_CPU = _Machine(10e9, 5e-9, 3e9)
+_ACCELERATOR = _Machine(1e12, 1e-6, 500e9)
+
+
+class Transfer(NamedTuple):
+    """A way for records to leave and reach the device, and how long each of the two stops it."""
+
+    name: str
+    bytes_per_second: float
+    latency_seconds: float
+
+    def seconds(self, record_bytes: int) -> float:
+        return self.latency_seconds + record_bytes / self.bytes_per_second
+
+
+def assumed_transfer(name: str, on_cpu: bool) -> Transfer:
+    if on_cpu:  # There, checksums and system calls take from the computation too.
+        return Transfer(name, 2.4e9, 750e-6)
+    if name == "pinned":  # The device waits only for a copy within the host's memory.
+        return Transfer(name, 20e9, 300e-6)
+    return Transfer(name, 4e9, 200e-6)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,6 +95,9 @@ class Problem:
         in_pairs: Steps run two at a time if the tape allows, which spares copies of the carry.
         frame_bytes: What one step reads from streams and writes to targets.
         decision_bytes: What one step decides, which a record of a carry holds for each step.
+        calls_host: Recomputing a step would call the user's Python, at a cost that cannot be seen.
+        device_limit_bytes: All the memory that JAX may use on an accelerator, if that is known.
+        transfer: If `None`, that of a callback, at the assumed speed.
     """
 
     length: int | None
@@ -87,7 +115,10 @@ class Problem:
     in_pairs: bool = False
     frame_bytes: int = 0
     decision_bytes: int = 0
+    calls_host: bool = False
     on_cpu: bool = True
+    device_limit_bytes: int | None = None
+    transfer: Transfer | None = None
     bytes_per_second: float = 500e6
     latency_seconds: float = 0.0005
     cache_bytes: int = 0
@@ -117,6 +148,7 @@ class Plan:
         stacked_bytes: The size of `xs` and `ys`, which stay in memory.
         decision_bytes: What a record of a carry also holds for each step, so that recomputing
             decides as the forward pass did.
+        transfer: `"callback"`, or `"pinned"` if the store asks for that and the budget has room.
     """
 
     strategy: str
@@ -133,6 +165,7 @@ class Plan:
     scan_bytes: int | None
     stacked_bytes: int
     decision_bytes: int = 0
+    transfer: str = "callback"
 
     def in_steps(self, stride: int, length: int | None) -> "Plan":
         """Return it for the user's `length` steps, if it was made for whole strides of them."""
@@ -163,6 +196,8 @@ class Plan:
         rows["device memory"] = format_size(self.device_bytes)
         rows["host memory"] = format_size(self.host_bytes)
         rows["one record"] = format_size(self.record_bytes)
+        if self.transfer != "callback":
+            rows["transfer"] = self.transfer
         if self.length is not None:
             rows["written"] = format_size(self.bytes_written or 0)
             rows["recomputed"] = f"{self.recomputed_steps:,} steps, for a loop of {self.length:,}"
@@ -208,12 +243,51 @@ def choose_plan(
     Raises:
         ValueError: No such plan fits in `memory_bytes`.
     """
+    if memory_bytes:
+        return _plan_within(problem, strategy, segment_length, memory_bytes)
+    budget = _default_budget(problem, least_bytes(problem, strategy, segment_length))
+    plan = _plan_within(problem, strategy, segment_length, budget)
+    if problem.device_limit_bytes is None:
+        return plan
+    return _leanest(problem, plan, segment_length)
+
+
+def usual_budget_bytes(device_limit_bytes: int | None) -> int:
+    """Return the default budget of a loop whose step is not large."""
+    if device_limit_bytes is None:
+        return DEFAULT_MEMORY_BYTES
+    return max(DEFAULT_MEMORY_BYTES, int(_DEFAULT_SHARE * device_limit_bytes))
+
+
+def _default_budget(problem: Problem, least: int) -> int:
+    limit, roomy = problem.device_limit_bytes, 2 * least
+    if limit is not None:
+        roomy = min(roomy, max(least, int(_LARGEST_SHARE * limit)))
+    return max(usual_budget_bytes(limit), roomy)
+
+
+def _leanest(problem: Problem, plan: Plan, segment_length: int | None) -> Plan:
+    """Halve a plan's memory for as long as that costs neither time nor recomputation."""
+    finite = dataclasses.replace(problem, length=_steps(problem))
+    roomiest, seconds = seconds_for(finite, plan)
+    floor = max(DEFAULT_MEMORY_BYTES, least_bytes(problem, plan.strategy, segment_length))
+    while (budget := plan.device_bytes // 2) >= floor:
+        leaner = _plan_within(problem, plan.strategy, segment_length, budget)
+        totals, its_seconds = seconds_for(finite, leaner)
+        recomputes_more = (totals.recomputed_steps or 0) > (roomiest.recomputed_steps or 0)
+        too_many_bytes = (totals.bytes_written or 0) > (problem.max_bytes or math.inf)
+        if its_seconds > _ABOUT_AS_FAST * seconds or recomputes_more or too_many_bytes:
+            break
+        plan = leaner
+    return plan
+
+
+def _plan_within(problem: Problem, strategy: str, segment_length: int | None, budget: int) -> Plan:
     needs = {
         option: _device_bytes(problem, option) + problem.margin_bytes
         for option in _options(problem, strategy, segment_length)
     }
     least = min(needs.values())
-    budget = memory_bytes or max(DEFAULT_MEMORY_BYTES, 2 * least)
     if least > budget:
         fixed = [f"strategy={strategy!r}"] * (strategy != "auto")
         fixed += [f"segment_length={segment_length}"] * (segment_length is not None)
@@ -229,9 +303,12 @@ def choose_plan(
     ]
     written = {option: _written_bytes(problem, option) for option in options}
     allowed = max(problem.max_bytes or math.inf, min(written.values()))
-    seconds = {
-        option: _seconds(problem, option) for option in options if written[option] <= allowed
-    }
+    options = [option for option in options if written[option] <= allowed]
+    if problem.calls_host:
+        options = [option for option in options if option.strategy == "residuals"] or options
+    seconds = {option: _seconds(problem, option) for option in options}
+    if not problem.on_cpu:
+        seconds |= {each: _CLEARLY_FASTER * seconds[each] for each in options if each.checkpoints}
     is_free = segment_length is None
     enough = _ABOUT_AS_FAST * min(seconds.values()) + is_free * _NO_TIME_SECONDS
     best = min(
@@ -388,7 +465,16 @@ def _device_bytes(problem: Problem, option: _Option) -> int:
     record = stacks if option.strategy == "residuals" else problem.carry_bytes
     windows = option.segment_length * problem.frame_bytes
     decisions = option.segment_length * _decision_bytes(problem, option)
-    return problem.working_bytes + stacks + windows + decisions + (record if problem.lossy else 0)
+    total = problem.working_bytes + stacks + windows + decisions
+    if problem.lossy:
+        total += record
+    if _transfer(problem).name == "pinned":
+        total += 2 * _record_bytes(problem, option)
+    return total
+
+
+def _transfer(problem: Problem) -> Transfer:
+    return problem.transfer or assumed_transfer("callback", problem.on_cpu)
 
 
 def _decision_bytes(problem: Problem, option: _Option) -> int:
@@ -423,15 +509,18 @@ def _seconds(problem: Problem, option: _Option) -> float:
     backward = (steps + _recomputed_steps(option, steps)) * step
     backward += stacked / machine.stack_bytes_per_second
 
-    handling = machine.seconds_per_record + record_bytes / machine.record_bytes_per_second
-    handling += machine.seconds_per_record * bool(problem.frame_bytes)
+    stops = 2 * _transfer(problem).seconds(record_bytes)
+    if problem.frame_bytes:
+        stops += 2 * _transfer(problem).latency_seconds
     in_flight = min(problem.concurrency, records_in_flight(record_bytes, problem.buffer_bytes))
     is_cached = _written_bytes(problem, option) <= problem.cache_bytes and problem.length
-    transfer = record_bytes / (_CACHE_BYTES_PER_SECOND if is_cached else problem.bytes_per_second)
-    one_way = segments * max(transfer, (transfer + problem.latency_seconds) / in_flight)
+    moving = record_bytes / (_CACHE_BYTES_PER_SECOND if is_cached else problem.bytes_per_second)
+    one_way = segments * max(moving, (moving + problem.latency_seconds) / in_flight)
     # Nothing hides the read of the last record, nor its write if it comes after the last step.
-    turn = (transfer + problem.latency_seconds) * (2 if option.strategy == "residuals" else 1)
-    return max(forward, one_way) + max(backward, one_way) + segments * handling + turn
+    turn = (moving + problem.latency_seconds) * (2 if option.strategy == "residuals" else 1)
+    if _transfer(problem).name == "pinned" and not problem.on_cpu:
+        one_way = max(one_way, segments * record_bytes / _BUS_BYTES_PER_SECOND)
+    return max(forward, one_way) + max(backward, one_way) + segments * stops + turn
 
 
 def _describe(problem: Problem, option: _Option) -> Plan:
@@ -455,4 +544,5 @@ def _describe(problem: Problem, option: _Option) -> Plan:
         else length * (problem.scan_bytes or problem.residual_bytes),
         stacked_bytes=problem.stacked_bytes,
         decision_bytes=_decision_bytes(problem, option),
+        transfer=_transfer(problem).name,
     )

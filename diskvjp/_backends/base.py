@@ -1,6 +1,7 @@
 """The interface between a store and the place where its records lie, and its simplest case."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -82,8 +83,19 @@ class Backend(Speed, ABC):
         """Remove all that this backend created, records included. A second call does nothing."""
 
 
-class MemoryBackend(Backend):
-    """Host memory, the offload tier for an accelerator. It keeps the very arrays it is given."""
+class GatheringBackend(Backend):
+    """Writes a record from its arrays where they lie, so the store need not join them first."""
+
+    @abstractmethod
+    def write_pieces(self, run: str, index: int, pieces: Sequence[Bytes]) -> None:
+        """Keep a record that consists of these pieces, one after another."""
+
+    def write(self, run: str, index: int, data: Bytes) -> None:
+        self.write_pieces(run, index, [data])
+
+
+class MemoryBackend(GatheringBackend):
+    """Host memory, the offload tier for an accelerator. It keeps a whole record as it comes."""
 
     concurrency = 1
     bytes_per_second = 5e9
@@ -93,9 +105,10 @@ class MemoryBackend(Backend):
         self.location = uri
         self._records: dict[tuple[str, int], Bytes] = {}
 
-    def write(self, run: str, index: int, data: Bytes) -> None:
-        # A compressed record is the start of a larger buffer, all of which it would keep alive.
-        is_part = isinstance(data.base, np.ndarray) and data.base.size > data.size
+    def write_pieces(self, run: str, index: int, pieces: Sequence[Bytes]) -> None:
+        data = pieces[0] if len(pieces) == 1 else np.concatenate([np.empty(0, np.uint8), *pieces])
+        # A compressed or a last record is the start of a larger buffer, which it would keep alive.
+        is_part = isinstance(data.base, np.ndarray) and data.base.nbytes > data.size
         self._records[run, index] = data.copy() if is_part else data
 
     def read(self, run: str, index: int, into: Bytes) -> Bytes:

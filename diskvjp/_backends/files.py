@@ -9,11 +9,12 @@ import os
 import socket
 import threading
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from .base import Backend, Bytes
+from .base import Backend, Bytes, GatheringBackend
 from .folder import CLOSING_SECONDS, OPENING_SECONDS, Folder
 from .scratch import LEASE_SECONDS, Owner, Scratch, find_scratches, new_scratch_name, remove_dead
 
@@ -156,11 +157,12 @@ class FsspecBackend(FileBackend):
         return [(f"{index}.{part}.bin", slice(at, at + step)) for part, at in starts]
 
 
-class NpyBackend(FileBackend):
+class NpyBackend(FileBackend, GatheringBackend):
     """Writes `<run>/<index>.npy`, a one-dimensional array of bytes that `numpy.load` opens."""
 
-    def write(self, run: str, index: int, data: Bytes) -> None:
-        self._write_file(run, f"{index}.npy", _npy_header(data.size), data)
+    def write_pieces(self, run: str, index: int, pieces: Sequence[Bytes]) -> None:
+        header = _npy_header(sum(piece.size for piece in pieces))
+        self._write_file(run, f"{index}.npy", header, *pieces)
 
     def read(self, run: str, index: int, into: Bytes) -> Bytes:
         # The header is compared, never parsed, so a damaged one cannot ask for memory.

@@ -1,14 +1,17 @@
-"""The one primitive that calls the host.
+"""The primitives that call the host.
 
-Unlike `io_callback`, the call declares no effect, so that it may stand wherever a loop may; only
+Unlike `io_callback`, a call declares no effect, so that it may stand wherever a loop may; only
 data dependence orders it. XLA still sees a side effect, and neither merges nor repeats it. It
 lowers to `io_callback`'s own custom call, but skips the copy of each argument into a `jax.Array`,
-which takes 15 times as long as the rest of a small call, and can deadlock a busy thread pool.
+which takes 15 times as long as the rest of a small call, and can deadlock a busy thread pool. Where
+JAX does not offer that short cut, it lowers to `io_callback` itself.
 """
 
 import atexit
 import contextlib
+import ctypes
 import functools
+import os
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,13 +19,15 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental import io_callback
+from jax.experimental.buffer_callback import buffer_callback
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from .._errors import warn
-from .._store import before_close
+from .._errors import StoreError, warn
+from .._store import Leaf, before_close
 from .._tracing import compat
 from .interrupts import interruptible
+from .words import narrowed, view_as
 
 HostFunction = Callable[..., Sequence[Any]]
 
@@ -33,14 +38,34 @@ def call_host(function: HostFunction, result_types: Sequence[Any], *args: Any) -
     return _callback_p.bind(*args, function=function, results=results)
 
 
+def lend_to_host(
+    function: Callable[[np.ndarray], None], token: jax.Array, words: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Let `function` read and change an array in pinned host memory, in place, until it returns.
+
+    On a GPU this does not wait for the device, so a `call_host` on the same token must come first.
+    """
+    token, words = _lending_p.bind(token, words, function=function)
+    return token, words
+
+
 def _lower(
     ctx: mlir.LoweringRuleContext, *operands: Any, function: HostFunction, results: Any
 ) -> Sequence[Any]:
     def callback(*args: Any) -> tuple[Any, ...]:
         return tuple(function(*map(np.asarray, args)))
 
-    if not compat.spans_devices(ctx):
-        return compat.emit_callback(ctx, callback, operands, outermost=interruptible)
+    if compat.spans_devices(ctx):
+        _check_gathering()
+    if compat.can_emit_callbacks() and not compat.spans_devices(ctx):
+        lowered = compat.emit_callback(ctx, callback, operands)
+    else:
+        lowered = mlir.lower_fun(functools.partial(_io_callback, callback, results))(ctx, *operands)
+    compat.wrap_latest_callback(ctx, interruptible)
+    return lowered
+
+
+def _check_gathering() -> None:
     if "cpu" not in (jax.config.jax_platforms or "cpu").split(","):
         raise RuntimeError(
             "This computation runs on several devices, but the types of its arrays name no mesh, "
@@ -52,8 +77,62 @@ def _lower(
         "each record is gathered on one device. Call it under jax.set_mesh, or pass it arrays "
         "that were placed with a NamedSharding."
     )
+
+
+def _io_callback(function: HostFunction, results: Any, *args: jax.Array) -> Sequence[Any]:
+    """64-bit arrays cross as words: JAX would narrow them on a thread that lacks `enable_x64`."""
+    leaves = [Leaf(arg.shape, np.dtype(arg.dtype)) for arg in args]
+
+    def on_host(*arrays: Any) -> Sequence[Any]:
+        return function(*map(view_as, map(np.asarray, arrays), leaves))
+
     shapes = tuple(jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in results)
-    return mlir.lower_fun(functools.partial(io_callback, callback, shapes))(ctx, *operands)
+    return io_callback(on_host, shapes, *map(narrowed, args))
+
+
+def _lower_lending(
+    ctx: mlir.LoweringRuleContext, *operands: Any, function: Callable[[np.ndarray], None]
+) -> Sequence[Any]:
+    def on_a_copy(token: np.ndarray, words: np.ndarray) -> Sequence[Any]:
+        function(copy := words.copy())
+        return token, copy
+
+    if compat.spans_devices(ctx):  # Each device would be lent the same record.
+        return _lower(ctx, *operands, function=on_a_copy, results=ctx.avals_out)
+    in_place = buffer_callback(
+        lambda _context, results, *_: function(_on_host(results[1])),
+        tuple(ctx.avals_out),
+        has_side_effect=True,
+        input_output_aliases={0: 0, 1: 1},
+    )
+    lowered = mlir.lower_fun(in_place)(ctx, *operands)
+    compat.wrap_latest_callback(ctx, interruptible)
+    return lowered
+
+
+def _on_host(buffer: Any) -> np.ndarray:
+    """Return a view of a buffer of words. A GPU's buffers tell only their address."""
+    try:
+        return np.asarray(buffer)
+    except jax.errors.JaxRuntimeError:
+        address, _ = buffer.__cuda_array_interface__["data"]
+    return words_at(address, *buffer.shape)
+
+
+def words_at(address: int, count: int) -> np.ndarray:
+    """Return a view of memory that should be the host's, or raise if it is the device's."""
+    words = np.ctypeslib.as_array((ctypes.c_uint32 * count).from_address(address))
+    reading, writing = os.pipe()
+    try:
+        os.write(writing, words[:1].data)  # The kernel refuses an address at which we would crash.
+    except OSError:
+        raise StoreError(
+            "XLA did not put a record's buffer in pinned host memory. Use transfer='callback'."
+        ) from None
+    finally:
+        os.close(reading)
+        os.close(writing)
+    return words
 
 
 def _await_computations() -> None:
@@ -86,3 +165,8 @@ _callback_p.multiple_results = True
 _callback_p.def_impl(_run_eagerly)
 _callback_p.def_abstract_eval(lambda *_, function, results: results)
 mlir.register_lowering(_callback_p, _lower, cacheable=False)
+
+_lending_p = Primitive("diskvjp_lend")
+_lending_p.multiple_results = True
+_lending_p.def_abstract_eval(lambda *avals, function: avals)
+mlir.register_lowering(_lending_p, _lower_lending, cacheable=False)

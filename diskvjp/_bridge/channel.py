@@ -11,6 +11,8 @@ Each call runs the `HostSweep` method of its name, on every shard. It takes a to
 which is all that orders the calls; the token also names the `HostSweep`. A call that raises ends
 the sweep. Since a platform might swallow that exception and leave the results unwritten, no answer
 that stale or zeroed memory could give is taken for success.
+
+`pinned.py` has a way to put and get records for which the device does not wait.
 """
 
 import functools
@@ -22,7 +24,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
+from .._tracing.op import target_platform
 from .._tracing.trees import Tree, types_of
 from .callback import HostFunction
 from .collection import TICKET_WORDS, current_site
@@ -34,6 +38,8 @@ from .shards import WORD
 Token = jax.Array
 
 _FLAG = jax.ShapeDtypeStruct((), np.bool_)
+# Timing a copy takes one more call, which is not worth it for less.
+_LEAST_TIMED_BYTES = 2**20
 
 # By token, with the thread of the latest call. Only that sweep's own calls touch an entry.
 _sweeps: dict[int, tuple[HostSweep, int]] = {}
@@ -47,13 +53,23 @@ class Channel:
         record_type: What `put` takes and `get` gives.
         lanes: The sizes of the enclosing `vmap`s.
         new_sweep: Makes the host's side from a shard's number and a ticket.
+        in_order: Records are read first to last.
     """
 
     def __init__(
-        self, record_type: RecordType, lanes: tuple[int, ...], new_sweep: Callable[..., HostSweep]
+        self,
+        record_type: RecordType,
+        lanes: tuple[int, ...],
+        new_sweep: Callable[..., HostSweep],
+        in_order: bool = False,
     ) -> None:
         self.record_type, self._shards = record_type, record_type.shards
-        self._lanes, self._new_sweep = lanes, functools.partial(new_sweep, site=current_site())
+        self._lanes, platform = lanes, target_platform()
+        self._new_sweep = functools.partial(
+            new_sweep, site=current_site(), platform=platform, in_order=in_order
+        )
+        self.direction = 1 if in_order else -1
+        self._is_timed = times_copies(platform, record_type.layout.size_bytes)
         self.wants_example = record_type.shards.is_automatic
 
     def start(self) -> Token:
@@ -66,9 +82,12 @@ class Channel:
 
     def put(self, token: Token, index: jax.Array, rows: jax.Array, record: Tree) -> Token:
         """Write a record, of which only the first `rows` are in use."""
-        return self.record_type.send(on_sweep(HostSweep.put), [WORD], (token, index, rows), record)[
-            0
-        ]
+        put = on_sweep(HostSweep.put)
+        if self._is_timed:
+            token, record = lax.optimization_barrier((token, record))  # Computing it is no wait.
+            (token,) = self._shards.ask(on_sweep(HostSweep.begin_copy), [WORD], token)
+            put = on_sweep(HostSweep.put_after_copy)
+        return self.record_type.send(put, [WORD], (token, index, rows), record)[0]
 
     def finish(self, token: Token) -> jax.Array:
         """Return the run's ticket."""
@@ -103,8 +122,11 @@ class Channel:
 
         If `wants_example`, the record is sharded `like` one that was put.
         """
-        get = on_sweep(HostSweep.get)
+        get = on_sweep(HostSweep.get_before_copy if self._is_timed else HostSweep.get)
         (token, echo), record = self.record_type.fetch(get, [WORD, WORD], token, index, like=like)
+        if self._is_timed:
+            (token,) = self._shards.ask(on_sweep(HostSweep.end_copy), [WORD], token)
+            token, echo = lax.optimization_barrier((token, echo))  # So the steps come later.
         return token, self._shards.everywhere(echo == (index + 1).astype(np.uint32)), record
 
     def close(self, token: Token, done: jax.Array, last: jax.Array, findings: Tree) -> Token:
@@ -119,6 +141,15 @@ class Channel:
         return self._shards.ask(on_sweep(HostSweep.close), [WORD], *args)[0]
 
 
+def times_copies(platform: str, record_bytes: int) -> bool:
+    """Return whether the copies between the device and the host count in `stall_seconds`."""
+    return platform != "cpu" and record_bytes >= _LEAST_TIMED_BYTES
+
+
+def sweep_of(token: int) -> HostSweep:
+    return _sweeps[token][0]
+
+
 def _enrol(sweep: HostSweep) -> Sequence[Any]:
     token = next(_tokens) % 2**32
     _sweeps[token] = sweep, threading.get_ident()
@@ -131,6 +162,8 @@ def on_sweep(method: Callable[..., Sequence[Any] | None], *fixed: Any) -> HostFu
     def function(_shard: np.ndarray, token: np.ndarray, *args: np.ndarray) -> Sequence[Any]:
         sweep, _ = _sweeps.pop(int(token))
         try:
+            if sweep.failure:
+                raise sweep.failure
             results = getattr(sweep, method.__name__)(*fixed, *args)
         except BaseException:
             sweep.abandon()

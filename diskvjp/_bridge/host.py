@@ -7,6 +7,7 @@ cut or reordered. A lane that took another branch of a `cond` has zeros, or that
 
 import dataclasses
 import math
+import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ import xxhash
 
 from .._errors import StoreError, warn
 from .._store import WRITE_LESS, Layout, Leaf, Prefetch, SweepRun, find_store
+from .._tracing import compat
 from .choice import Choice
 from .collection import TICKET_WORDS, Site, collect
 
@@ -37,6 +39,7 @@ class HostSweep:
     local_shards: int  # How many devices of this process each write such a run.
     report: Callable[..., None]  # Is given what a backward sweep found when it checked itself.
     site: Site
+    platform: str
     in_order: bool = False  # It reads first to last, and leaves the records for others.
 
     def __post_init__(self) -> None:
@@ -45,8 +48,11 @@ class HostSweep:
         self.is_over = False
         self.segments_left = 0  # Once the one that is being undone has ended.
         store_id, number = _named_run(self.ticket, self.lanes)
+        self.failure: Exception | None = None  # That of a call which could not raise it.
+        self.ahead: tuple[int, list[np.ndarray]] | None = None  # The record of `read_ahead`.
+        self._copy_began = 0.0
         self._store = find_store(store_id) or self.choice.open()
-        self._runs = self._store.runs
+        self._runs, self.stalled = self._store.runs, self._store.stalled
         self._number = number if store_id == self._store.id else None
         self._run: SweepRun | None = None
         self._prefetch = Prefetch(1 if self.in_order else -1)
@@ -62,9 +68,10 @@ class HostSweep:
         if self._has_replayed and self._run.failure:
             self._loss = self._run.failure
             raise self._final_error()
+        may_keep = all(compat.is_handed_over(array, self.platform) for array in arrays)
         if rows < self.rows:
             arrays = tuple(array[: len(array) * int(rows) // self.rows] for array in arrays)
-        self._runs.write(self._run, int(index), arrays)
+        self._runs.write(self._run, int(index), arrays, may_keep)
 
     def finish(self) -> Sequence[Any]:
         assert self._run is not None
@@ -129,6 +136,33 @@ class HostSweep:
         if arrays is None:
             return np.uint32(0), *self._zeros()
         return np.uint32(index + 1), *arrays
+
+    def read_ahead(self, segments_left: np.ndarray, index: np.ndarray) -> None:
+        """Hold a record, unless it is lost or `index` is negative, while another is being used."""
+        self.segments_left = int(segments_left)
+        arrays = None if index < 0 else self._read(int(index))
+        self.ahead = None if arrays is None else (int(index), arrays)
+
+    def wait(self) -> None:
+        """Do nothing. A GPU ends all the work that it was given before it makes the call."""
+
+    # A GPU's runtime copies a call's arguments and results outside the call, so it takes two calls
+    # to time a copy: `begin_copy` and `put_after_copy`, or `get_before_copy` and `end_copy`.
+
+    def begin_copy(self) -> None:
+        self._copy_began = time.perf_counter()
+
+    def put_after_copy(self, *args: np.ndarray) -> None:
+        self.end_copy()
+        self.put(*args)
+
+    def get_before_copy(self, index: np.ndarray) -> Sequence[Any]:
+        results = self.get(index)
+        self.begin_copy()
+        return results
+
+    def end_copy(self) -> None:
+        self._store.count(stall_seconds=time.perf_counter() - self._copy_began)
 
     def close(self, done: np.ndarray, last: np.ndarray, *findings: np.ndarray) -> None:
         if done:

@@ -1,4 +1,4 @@
-"""Identities that cost nothing at run time, and tell JAX or XLA how to treat a value."""
+"""Identities that tell JAX or XLA how to treat a value."""
 
 from typing import Any
 
@@ -34,6 +34,11 @@ def shard_like(value: jax.Array, other: jax.Array) -> jax.Array:
     return jax.lax.select(jax.lax.full(value.shape, True), insulate(value), other)
 
 
+def placed(value: jax.Array, space: Any) -> jax.Array:
+    """Have XLA copy a value to a memory space. Its type stays, so any loop or mesh can carry it."""
+    return _place_p.bind(value, space=space)
+
+
 def _mark(value: Any, mat: Any, weak_type: bool) -> Any:
     aval = jax.typeof(value)
     same = (aval.mat, aval.weak_type) == (mat, weak_type)
@@ -54,3 +59,7 @@ mlir.register_lowering(_retype_p, lambda _ctx, operand, **_: [operand])
 _insulate_p = Primitive("diskvjp_insulate")
 _insulate_p.def_abstract_eval(lambda aval: aval)
 mlir.register_lowering(_insulate_p, lambda _ctx, operand: [compat.emit_sharding_barrier(operand)])
+
+_place_p = Primitive("diskvjp_place")
+_place_p.def_abstract_eval(lambda aval, space: aval)
+mlir.register_lowering(_place_p, compat.emit_placement)

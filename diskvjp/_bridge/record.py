@@ -5,7 +5,7 @@ and a lossy codec makes codes and scales. `layout` lists those arrays, and is al
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -20,6 +20,7 @@ from . import lossy
 from .callback import HostFunction
 from .marks import as_uniform, insulate, retype, shard_like
 from .shards import Shards
+from .words import narrow_leaf, view_as, widened
 
 
 class RecordType:
@@ -60,35 +61,55 @@ class RecordType:
     ) -> list[Any]:
         """Call `function(shard, *args, *arrays)`, with arrays as in `layout`."""
 
-        def local(args: Sequence[Any], leaves: list[Any]) -> list[Any]:
-            parts = map(self._split, as_uniform(leaves), self._outer_ndims)
-            arrays = [part for some in parts for part in some]
+        def call(args: Sequence[Any], arrays: list[jax.Array]) -> list[Any]:
             return self.shards.call(function, result_types, *args, *arrays)
+
+        return self.take_apart(call, args, tree)
+
+    def fetch(
+        self, function: HostFunction, result_types: Sequence[Any], *args: Any, like: Tree = None
+    ) -> tuple[list[Any], Tree]:
+        """Call `function(shard, *args)`, which returns its small results and then the arrays."""
+        count, leaves = len(result_types), self.layout.leaves
+        crossing = leaves if compat.x64_is_global() else tuple(map(narrow_leaf, leaves))
+
+        def on_host(*args: Any) -> Sequence[Any]:
+            results = function(*args)
+            return *results[:count], *map(view_as, results[count:], crossing)
+
+        def call(args: Sequence[Any]) -> tuple[list[Any], list[jax.Array]]:
+            results = self.shards.call(on_host, [*result_types, *crossing], *args)
+            return results[:count], list(map(widened, results[count:], leaves))
+
+        return self.put_together(call, args, like)
+
+    def take_apart(
+        self, function: Callable[[Any, list[jax.Array]], Any], args: Tree, tree: Tree
+    ) -> Any:
+        """Return `function(args, arrays)` on each device, with its arrays as in `layout`."""
+
+        def local(args: Tree, leaves: list[Any]) -> Any:
+            parts = map(self._split, as_uniform(leaves), self._outer_ndims)
+            return function(args, [part for some in parts for part in some])
 
         leaves = [moved_to(leaf, jax.memory.Space.Device) for leaf in jax.tree.leaves(tree)]
         if self.shards.is_automatic:
             leaves = list(map(insulate, leaves))
         return self.shards.on_each(local, (P(), self._specs), P())(args, leaves)
 
-    def fetch(
-        self, function: HostFunction, result_types: Sequence[Any], *args: Any, like: Tree = None
-    ) -> tuple[list[Any], Tree]:
-        """Call `function(shard, *args)`, which returns its small results and then the arrays.
+    def put_together(
+        self, function: Callable[[Any], tuple[Any, list[jax.Array]]], args: Tree, like: Tree
+    ) -> tuple[Any, Tree]:
+        """`function(args)` gives results and arrays on each device. Return those and the record.
 
-        Automatic sharding divides the arrays `like` these, if given, and else as they are stored.
+        Automatic sharding divides the record `like` another, if given, and else as it is stored.
         """
-        count, leaves = len(result_types), self.layout.leaves
-        crossing = leaves if compat.x64_is_global() else tuple(map(_narrow, leaves))
 
-        def on_host(*args: Any) -> Sequence[Any]:
-            results = function(*args)
-            return *results[:count], *map(_view_as, results[count:], crossing)
-
-        def local(args: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-            results = self.shards.call(on_host, [*result_types, *crossing], *args)
-            parts = map(_widen, results[count:], leaves)
+        def local(args: Tree) -> tuple[Any, list[Any]]:
+            results, arrays = function(args)
+            parts = iter(arrays)
             groups = [[next(parts) for _ in some] for some in self._parts]
-            return results[:count], list(map(self._join, groups, self.shares, self._outer_ndims))
+            return results, list(map(self._join, groups, self.shares, self._outer_ndims))
 
         results, values = self.shards.on_each(local, (P(),), (P(), self._specs))(args)
         tree = retype(jax.tree.unflatten(jax.tree.structure(self._types), values), self._types)
@@ -118,23 +139,3 @@ class RecordType:
         real, half = jax.ShapeDtypeStruct(aval.shape, jnp.finfo(aval.dtype).dtype), len(parts) // 2
         halves = parts[:half], parts[half:]
         return lax.complex(*(lossy.restore(some, real, outer_ndim) for some in halves))
-
-
-def _narrow(leaf: Leaf) -> Leaf:
-    """Return the 32-bit words as which a 64-bit array comes back from the host."""
-    wide = leaf.dtype.itemsize > (8 if leaf.dtype.kind == "c" else 4)
-    return Leaf((*leaf.shape, leaf.dtype.itemsize // 4), np.dtype(np.uint32)) if wide else leaf
-
-
-def _view_as(array: np.ndarray, leaf: Leaf) -> np.ndarray:
-    same = array.dtype == leaf.dtype
-    return array if same else array.reshape(-1).view(leaf.dtype).reshape(leaf.shape)
-
-
-def _widen(array: jax.Array, leaf: Leaf) -> jax.Array:
-    if array.dtype == leaf.dtype:
-        return array
-    if leaf.dtype.kind != "c":
-        return lax.bitcast_convert_type(array, leaf.dtype)
-    halves = array[..., :2], array[..., 2:]
-    return lax.complex(*(lax.bitcast_convert_type(half, np.float64) for half in halves))

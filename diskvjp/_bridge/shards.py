@@ -8,13 +8,14 @@ Devices that run collectives together must take the same path, or some would wai
 flags are combined, and a call that fails on one of them raises on all.
 """
 
+import contextlib
 import dataclasses
 import functools
 import itertools
 import math
 import os
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -24,6 +25,7 @@ from jax import P, lax
 from jax.sharding import AbstractMesh
 
 from .._errors import StoreError, warn
+from .._tracing.op import target_platform
 from .._tracing.staged import stage
 from .._tracing.trees import zeros
 from .callback import HostFunction, call_host
@@ -31,7 +33,13 @@ from .marks import as_uniform
 
 WORD = jax.ShapeDtypeStruct((), np.uint32)
 
-_ABORT_FLAG = "--xla_cpu_collective_call_terminate_timeout_seconds"
+# By platform: the flag that says how long XLA lets devices wait for each other before it aborts.
+_ABORT_FLAGS = {
+    "cpu": "--xla_cpu_collective_call_terminate_timeout_seconds",
+    **dict.fromkeys(
+        ["gpu", "cuda", "rocm"], "--xla_gpu_first_collective_call_terminate_timeout_seconds"
+    ),
+}
 _LONG_WAIT_SECONDS = 20.0
 
 _error_numbers = itertools.count(1)
@@ -132,25 +140,27 @@ class Shards:
         args = jnp.asarray(shard, np.uint32), *args
         if not self.coupled:
             return call_host(function, result_types, *args)
-        may_abort = jax.default_backend() == "cpu" and _ABORT_FLAG not in os.getenv("XLA_FLAGS", "")
+        watched = self.watch()
 
         def caught(*args: Any) -> Sequence[Any]:
-            alarm = threading.Timer(_LONG_WAIT_SECONDS, _warn_of_abort)
-            alarm.daemon = True
             try:
-                if may_abort:
-                    alarm.start()
-                return np.uint32(0), *function(*args)
+                with watched():
+                    return np.uint32(0), *function(*args)
             except Exception as error:
                 number = next(_error_numbers)
                 _errors[number] = error
                 return np.uint32(number), *(np.zeros(t.shape, t.dtype) for t in result_types)
-            finally:
-                alarm.cancel()
 
         error, first, *rest = call_host(caught, [WORD, *result_types], *args)
         fine = self._all(error == 0)
         return [*call_host(_raise_unless, result_types[:1], fine, error, first), *rest]
+
+    def watch(self) -> Callable[[], contextlib.AbstractContextManager[None]]:
+        """Return a context for host code, which warns if it keeps other devices waiting long."""
+        flag = _ABORT_FLAGS.get(target_platform())
+        if not self.coupled or flag is None or flag in os.getenv("XLA_FLAGS", ""):
+            return contextlib.nullcontext
+        return functools.partial(_warning_of_abort, flag)
 
     def _all(self, flag: jax.Array) -> jax.Array:
         return self._combine(lax.pmin, flag.astype(np.uint32)) > 0 if self.coupled else flag
@@ -169,13 +179,21 @@ class Shards:
         return jax.NamedSharding(self.mesh, P(*kept))
 
 
-def _warn_of_abort() -> None:
+@contextlib.contextmanager
+def _warning_of_abort(flag: str) -> Iterator[None]:
     """XLA's abort cannot be caught, and its message names no store. So this comes first."""
-    warn(
-        f"One shard has waited {_LONG_WAIT_SECONDS:g} s for its store. On the CPU, XLA aborts the "
-        "process when the others have waited 40 s for it. To outlast a slow store, set "
-        f"XLA_FLAGS={_ABORT_FLAG}=3600."
+    message = (
+        f"One shard has waited {_LONG_WAIT_SECONDS:g} s for its store. XLA may abort the process "
+        f"when the others have waited 40 s for it. To outlast a slow store, set "
+        f"XLA_FLAGS={flag}=3600."
     )
+    alarm = threading.Timer(_LONG_WAIT_SECONDS, warn, [message])
+    alarm.daemon = True
+    try:
+        alarm.start()
+        yield
+    finally:
+        alarm.cancel()
 
 
 def _raise_unless(fine: np.ndarray, error: np.ndarray, value: np.ndarray) -> Sequence[Any]:

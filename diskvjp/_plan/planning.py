@@ -16,22 +16,23 @@ from .._bridge.shards import Shards
 from .._loop.loop import Loop
 from .._planner import (
     ASSUMED_STEPS,
-    DEFAULT_MEMORY_BYTES,
     Plan,
     Problem,
     choose_plan,
     least_bytes,
     seconds_for,
+    usual_budget_bytes,
 )
 from .._sizes import format_size
 from .._step.decisions import script_of
 from .._step.parts import runs_in_pairs, take_apart, tuned_parts
-from .._store import Job, Profile
+from .._store import OpenStore, Profile
 from .._tracing.cost import count_work
 from .._tracing.op import target_platform
 from .._tracing.staged import memoized
 from .._tracing.traits import traits_of
 from .._tracing.trees import Tree, mask_from, size_bytes
+from .device import limit_bytes, transfer_on
 from .footprint import Footprint, footprint_of
 from .records import local_shards, stored_bytes
 from .stored_plan import plan_to_resume
@@ -40,6 +41,8 @@ _logger = logging.getLogger("diskvjp")
 
 # Where a budget cannot be met, a little more than the least spares a great deal of recomputation.
 _LEEWAY = 1.1
+# What a loop may write to spare a callback, as a share of the store's free space.
+_MOST_OF_ROOM = 0.5
 
 
 @dataclasses.dataclass
@@ -86,7 +89,7 @@ def plan_of(loop: Loop) -> Plan:
 @memoized
 def _logged_plan(loop: Loop, platform: str) -> Plan:
     store = loop.options.store
-    _, plan = _plan(loop, platform, store.profile(), store.open().job)
+    _, plan = _plan(loop, platform, store.profile(), store.open())
     _logger.info(
         "Plan for the loop at %s, with records in %s:\n%s", loop.source, store.location, plan
     )
@@ -94,11 +97,11 @@ def _logged_plan(loop: Loop, platform: str) -> Plan:
 
 
 def _plan(
-    loop: Loop, platform: str, profile: Profile, job: Job | None = None
+    loop: Loop, platform: str, profile: Profile, store: OpenStore | None = None
 ) -> tuple[Problem, Plan]:
     options = loop.options
     budget = options.memory_bytes and max(1, int(options.memory_share * options.memory_bytes))
-    footprint = footprint_of(loop, platform, budget or DEFAULT_MEMORY_BYTES)
+    footprint = footprint_of(loop, platform, budget or usual_budget_bytes(limit_bytes(platform)))
     problem = _problem(loop, platform, profile, footprint)
     fixed = "residuals" if _lets_handles_out(loop) else options.strategy, options.segment_length
     if budget and footprint.margin and budget < least_bytes(problem, *fixed):
@@ -114,9 +117,15 @@ def _plan(
             stacklevel=2,
         )
         budget = int(_LEEWAY * least)
+    if store and problem.calls_host and not _has_room_for_residuals(loop, problem, store):
+        problem = dataclasses.replace(problem, calls_host=False)
+    # A callback needs no memory of its own, so it serves where the wanted transfer has no room.
+    wanted = dataclasses.replace(problem, transfer=transfer_on(platform, profile.transfer))
+    if not budget or least_bytes(wanted, *fixed) <= budget:
+        problem = wanted
     problem = _within_max_bytes(problem, *fixed, budget)
-    if job:
-        return problem, plan_to_resume(loop, job, problem, fixed[0], budget)
+    if store and store.job:
+        return problem, plan_to_resume(loop, store.job, problem, fixed[0], budget)
     return problem, choose_plan(problem, *fixed, budget)
 
 
@@ -125,6 +134,7 @@ def _problem(loop: Loop, platform: str, profile: Profile, footprint: Footprint) 
     share = lambda types: size_bytes(jax.tree.map(shards.share, types))
     work, carry = count_work(parts.step.jaxpr), parts.step.out_types.carry
     devices = size_bytes(carry) / share(carry) if share(carry) else 1
+    limit = limit_bytes(platform)
     return Problem(
         length=loop.length,
         carry_bytes=share(parts.carry_types),
@@ -141,7 +151,10 @@ def _problem(loop: Loop, platform: str, profile: Profile, footprint: Footprint) 
         in_pairs=runs_in_pairs(loop, platform),
         frame_bytes=parts.windows.step_bytes,
         decision_bytes=share(_decision_types(loop, platform)),
+        calls_host=bool(work.callbacks) and _calls_host_again(loop),
         on_cpu=platform == "cpu",
+        device_limit_bytes=limit and int(loop.options.memory_share * limit),
+        transfer=transfer_on(platform, "callback"),
         bytes_per_second=profile.bytes_per_second,
         latency_seconds=profile.latency_seconds,
         cache_bytes=profile.cache_bytes,
@@ -149,6 +162,20 @@ def _problem(loop: Loop, platform: str, profile: Profile, footprint: Footprint) 
         max_bytes=profile.max_bytes and max(1, profile.max_bytes // local_shards(loop)),
         buffer_bytes=profile.buffer_bytes,
     )
+
+
+def _calls_host_again(loop: Loop) -> bool:
+    """Return whether a recomputed step would need a callback, which may hide a whole solver."""
+    parts = take_apart(loop)
+    return count_work(parts.rerun(parts.step, with_residuals=True).jaxpr).callbacks > 0
+
+
+def _has_room_for_residuals(loop: Loop, problem: Problem, store: OpenStore) -> bool:
+    """Processes must agree on a plan, so only one that is alone may go by its free space."""
+    room_bytes = store.room_bytes() if jax.process_count() == 1 else None
+    steps = problem.length or ASSUMED_STEPS
+    written_bytes = local_shards(loop) * steps * problem.stored_residual_bytes
+    return room_bytes is None or written_bytes <= _MOST_OF_ROOM * room_bytes
 
 
 def _decision_types(loop: Loop, platform: str) -> Tree:

@@ -6,6 +6,7 @@ A first run's plan leaves room for results, and has segments short enough to sav
 """
 
 import dataclasses
+import math
 from typing import Any
 
 from .._binomial import reach
@@ -41,10 +42,12 @@ def plan_to_resume(
     except NoFingerprintError:
         return usual
     if fields and _is_well_formed(fields):
-        stored, _ = seconds_for(problem, dataclasses.replace(usual, **fields))
-        fits_device = not budget or stored.device_bytes <= max(budget, usual.device_bytes)
-        if fits_device and _fits_store(stored, problem, usual):
-            return stored
+        most_bytes = max(budget or problem.device_limit_bytes or math.inf, usual.device_bytes)
+        # The job's plan may leave no memory for another transfer than callbacks.
+        for each in (problem, dataclasses.replace(problem, transfer=None)):
+            stored, _ = seconds_for(each, dataclasses.replace(usual, **fields))
+            if stored.device_bytes <= most_bytes and _fits_store(stored, problem, usual):
+                return stored
 
     share = problem.max_bytes and max(1, int(_RECORDS_SHARE * problem.max_bytes))
     modest = dataclasses.replace(problem, max_bytes=share)

@@ -6,10 +6,11 @@ This layer knows NumPy and backends, and nothing of JAX. `io.py` opens with its 
 from .io import WRITE_LESS, Prefetch, Stats, records_in_flight
 from .job import Job
 from .journal import FINISHED, Journal, Outline, Witness
-from .layout import LOSSLESS, Layout, Leaf
+from .layout import LOSSLESS, Layout, Leaf, copy_into
 from .recordings import Recordings
 from .runs import SweepRun
 from .store import (
+    TRANSFERS,
     OpenStore,
     Profile,
     Store,
@@ -17,12 +18,14 @@ from .store import (
     before_flush,
     find_store,
     open_store,
+    private_store,
     store_at,
 )
 
 __all__ = [
     "FINISHED",
     "LOSSLESS",
+    "TRANSFERS",
     "WRITE_LESS",
     "Job",
     "Journal",
@@ -39,8 +42,10 @@ __all__ = [
     "Witness",
     "before_close",
     "before_flush",
+    "copy_into",
     "find_store",
     "open_store",
+    "private_store",
     "records_in_flight",
     "store_at",
 ]

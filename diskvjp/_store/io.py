@@ -1,8 +1,9 @@
 """Moves records between the computation and a backend, within the limits on memory and space.
 
-A write copies its arrays and returns; it waits only while the queue is full. A read is started
-ahead of its use, waits for the record's own write, and checks what it gets. A deleted record goes
-to the trash, which any thread may empty: a write that needs room never waits for a later task.
+A write takes its arrays, or a copy, and returns; it waits only while the queue is full. A read is
+started ahead of its use, waits for the record's own write, and checks what it gets. A deleted
+record goes to the trash, which any thread may empty: a write that needs room never waits for a
+later task.
 
 Who owns what. `Io` owns the backend, the threads, the counts, and all fields of `Run`,
 `StoredRecord` and `Prefetch`. `Runs` and `SavedRecords` each own a table of runs, and decide when
@@ -31,9 +32,10 @@ import numpy as np
 import xxhash
 
 from .._backends import Backend, Bytes
+from .._backends.base import GatheringBackend
 from .._errors import StoreError, warn
 from .._sizes import format_size
-from .layout import BufferPool, Layout
+from .layout import BufferPool, Layout, bytes_of
 from .workers import Workers
 
 WRITE_LESS = "strategy='carries', a larger segment_length or memory, or compression"
@@ -57,7 +59,8 @@ class Stats:
         bytes_written: The size of the records written.
         bytes_read: The size of the records read.
         bytes_stored: What the store holds now.
-        stall_seconds: How long computations have waited for the store, streams and targets.
+        stall_seconds: How long computations have waited for the store, streams and targets, and
+            for copies of records.
         replays: How often a loop ran forward again because its records were used up or lost.
         evictions: Runs that were removed to make room.
     """
@@ -170,8 +173,10 @@ class Io:
     def touch(self, run: Run) -> None:
         run.active_at = self._newest_run
 
-    def write(self, run: Run, index: int, arrays: Sequence[np.ndarray]) -> None:
-        """Queue a record. The caller may change `arrays` as soon as this returns."""
+    def write(
+        self, run: Run, index: int, arrays: Sequence[np.ndarray], may_keep: bool = False
+    ) -> None:
+        """Queue a record. It is copied first, unless `may_keep` says that `arrays` stay as is."""
         self.touch(run)
         record = StoredRecord(run, index, run.layout.fitted(arrays))
         size = record.layout.size_bytes
@@ -183,13 +188,16 @@ class Io:
                     with self.stalled():
                         self._changed.wait_for(has_room)
                 self._queued[record] = size
-            # In a list that the write empties, so the buffer is free before the queue has room.
-            staged = [record.layout.pack(arrays, self._pool.lend(size))]
+            if may_keep:
+                pieces = list(map(bytes_of, arrays))
+            else:
+                with self.stalled():
+                    pieces = [record.layout.pack(arrays, self._pool.lend(size))]
             with self.lock:
                 if not run.discarded:
                     run.records[index] = record
                     run.undeleted += 1
-                    record.writing = self._workers.submit(lambda: self._write(record, staged.pop()))
+                    record.writing = self._workers.submit(partial(self._write, record, pieces))
         finally:  # Also after Ctrl-C, as callbacks may run on the main thread.
             if record.writing is None:
                 self._dequeue(record)
@@ -376,27 +384,46 @@ class Io:
 
     # What follows runs on the background threads.
 
-    def _write(self, record: StoredRecord, data: Bytes) -> None:
+    def _write(self, record: StoredRecord, pieces: list[Bytes]) -> None:
+        """`pieces` are each array's bytes, or all of them as one. The list is emptied."""
         run = record.run
         try:
-            if record.layout.compression:
-                data, record.frame_sizes = record.layout.compress(data)
-            record.checksum = xxhash.xxh3_64_intdigest(data.data)
-            self._reserve(record, data.size)
+            pieces[:] = self._encode(record, pieces)
+            digest = xxhash.xxh3_64()
+            for piece in pieces:
+                digest.update(piece.data)
+            record.checksum = digest.intdigest()
+            self._reserve(record, sum(piece.size for piece in pieces))
             try:
-                self._send(record, data)
+                self._send(record, pieces)
             except OSError as error:
                 if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                     raise
                 # A quota does not show in the free space, so all that can go, goes.
                 self._free_until(lambda: False, run, urgent=True)
-                self._send(record, data)
+                self._send(record, pieces)
         except Exception as error:
             record.failure = f"a write failed: {_describe(error)}"
             with self.lock:
                 if not (run.can_replay and (run.failure or run.discarded or self._is_closed)):
                     run.failure = record.failure
                     self._unreported.add(run)
+        finally:
+            pieces.clear()  # So the memory is free before the queue has room.
+
+    def _encode(self, record: StoredRecord, pieces: list[Bytes]) -> list[Bytes]:
+        """Return a record as its backend takes it, with no copy that can be avoided."""
+        layout, is_joined = record.layout, len(pieces) == 1
+        is_staged = is_joined and pieces[0].flags.writeable  # A callback's operands are not.
+        if layout.compression:
+            into = pieces[0] if is_staged else self._pool.lend(layout.size_bytes)
+            plain = layout.split(pieces[0]) if is_joined else pieces
+            data, record.frame_sizes = layout.compress(plain, into)
+            return [data]
+        if is_staged or isinstance(record.run.backend or self._backend, GatheringBackend):
+            return pieces
+        joined = self._pool.lend(layout.size_bytes)
+        return [np.concatenate(pieces, out=joined) if pieces else joined]
 
     def _reserve(self, record: StoredRecord, size: int) -> None:
         """Make room for a record and count it as stored, or raise if `max_bytes` cannot be kept."""
@@ -437,7 +464,7 @@ class Io:
                 while self._deleting and done == self._deletions_done:
                     self._changed.wait()
 
-    def _send(self, record: StoredRecord, data: Bytes) -> None:
+    def _send(self, record: StoredRecord, pieces: list[Bytes]) -> None:
         run, name = record.run, str(record.run.number)
         backend = run.backend or self._backend
         with record.lock:
@@ -455,8 +482,11 @@ class Io:
             if record.in_backend:
                 backend.delete(name, record.index)
             record.in_backend = True
-            backend.write(name, record.index, data)
-        self.count(records_written=1, bytes_written=data.size)
+            if isinstance(backend, GatheringBackend):
+                backend.write_pieces(name, record.index, pieces)
+            else:
+                backend.write(name, record.index, *pieces)
+        self.count(records_written=1, bytes_written=record.size_bytes)
 
     def _read(self, record: StoredRecord) -> Bytes:
         if writing := record.writing:

@@ -9,8 +9,9 @@ import collections
 import dataclasses
 import functools
 import math
+import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +24,9 @@ LOSSLESS = ("zstd", "lz4")
 _FRAME_BYTES = 32 * 2**20
 _SMALLEST_POOLED_BYTES = 128 * 1024
 _MOST_SPARES = 4
+# One thread copies far slower than memory allows, and the computation waits meanwhile.
+_COPYING_THREADS = 4
+_LEAST_BYTES_TO_SHARE = 16 * 2**20
 
 
 class Leaf(NamedTuple):
@@ -53,32 +57,40 @@ class Layout:
 
     def pack(self, arrays: Sequence[np.ndarray], into: Bytes) -> Bytes:
         for view, array in zip(self.unpack(into), arrays, strict=True):
-            np.copyto(view, array, casting="no")
+            copy_into(view, array)
         return into
 
     def unpack(self, data: Bytes) -> list[np.ndarray]:
         return [data[span].view(leaf.dtype).reshape(leaf.shape) for leaf, span in self._spans]
 
-    def compress(self, data: Bytes) -> tuple[Bytes, tuple[int, ...]]:
-        """Compress `data` in place. Return what is left, and the size of each frame in it."""
+    def split(self, data: Bytes) -> list[Bytes]:
+        """Return each array's bytes."""
+        return [data[span] for _, span in self._spans]
+
+    def compress(self, pieces: Sequence[Bytes], into: Bytes) -> tuple[Bytes, tuple[int, ...]]:
+        """Compress each array's bytes. Return the part of `into` in use, and each frame's size.
+
+        The arrays may lie in `into` already, as `pack` leaves them.
+        """
         from numcodecs import blosc
 
         name, sizes, end = str(self.compression).encode(), [], 0
-        for span, item_bytes in self._frames():
-            plain = data[span]
-            packed = blosc.compress(plain, name, 1, blosc.SHUFFLE, typesize=item_bytes)
-            frame = np.frombuffer(packed, np.uint8) if len(packed) < plain.size else plain
-            data[end : end + frame.size] = frame
-            end += frame.size
-            sizes.append(frame.size)
-        return data[:end], tuple(sizes)
+        for piece, leaf in zip(pieces, self.leaves, strict=True):
+            for plain in _frames_of(piece):
+                packed = blosc.compress(plain, name, 1, blosc.SHUFFLE, typesize=leaf.dtype.itemsize)
+                frame = np.frombuffer(packed, np.uint8) if len(packed) < plain.size else plain
+                into[end : end + frame.size] = frame
+                end += frame.size
+                sizes.append(frame.size)
+        return into[:end], tuple(sizes)
 
     def decompress(self, data: Bytes, frame_sizes: Sequence[int], into: Bytes) -> Bytes:
         from numcodecs import blosc
 
         start = 0
-        for (span, _), size in zip(self._frames(), frame_sizes, strict=True):
-            frame, plain = data[start : start + size], into[span]
+        plains = [plain for piece in self.split(into) for plain in _frames_of(piece)]
+        for plain, size in zip(plains, frame_sizes, strict=True):
+            frame = data[start : start + size]
             if size == plain.size:
                 plain[:] = frame
             else:
@@ -94,10 +106,33 @@ class Layout:
             start += leaf.size_bytes
         return spans
 
-    def _frames(self) -> Iterator[tuple[slice, int]]:
-        for leaf, span in self._spans:
-            for start in range(span.start, span.stop, _FRAME_BYTES):
-                yield slice(start, min(start + _FRAME_BYTES, span.stop)), leaf.dtype.itemsize
+
+def _frames_of(piece: Bytes) -> list[Bytes]:
+    return [piece[start : start + _FRAME_BYTES] for start in range(0, piece.size, _FRAME_BYTES)]
+
+
+def bytes_of(array: np.ndarray) -> Bytes:
+    """Return an array's bytes in C order, which are a view if it lies so."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def copy_into(target: np.ndarray, source: np.ndarray) -> None:
+    """Copy to a contiguous array, on several threads if it is large."""
+    is_alike = (target.shape, target.dtype) == (source.shape, source.dtype)
+    if target.nbytes < _LEAST_BYTES_TO_SHARE or not is_alike:
+        np.copyto(target, source, casting="no")
+        return
+    targets, sources = (np.array_split(bytes_of(a), _COPYING_THREADS) for a in (target, source))
+    started = []
+    try:
+        for pair in zip(targets[1:], sources[1:]):
+            thread = threading.Thread(target=np.copyto, args=pair, name="diskvjp", daemon=True)
+            thread.start()
+            started.append(thread)
+        np.copyto(targets[0], sources[0])
+    finally:  # Also after Ctrl-C: the memory may be XLA's, and go when the caller returns.
+        for thread in started:
+            thread.join()
 
 
 class BufferPool:

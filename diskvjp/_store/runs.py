@@ -88,14 +88,16 @@ class Runs:
             self._io.count(replays=is_replay)
         return run
 
-    def write(self, run: SweepRun, index: int, arrays: Sequence[np.ndarray]) -> None:
+    def write(
+        self, run: SweepRun, index: int, arrays: Sequence[np.ndarray], may_keep: bool = False
+    ) -> None:
         """Add a record. One failed write makes the whole run useless, so it takes no more."""
         self._io.check_open()
         if run.failure or run.discarded:
             self._discard(run)
             self._io.warn_of_failures()
         else:
-            self._io.write(run, index, arrays)
+            self._io.write(run, index, arrays, may_keep)
 
     def offer(self, run: SweepRun) -> None:
         """Let other sweeps find a run that has all of its records."""

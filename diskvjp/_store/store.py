@@ -44,6 +44,7 @@ _logger = logging.getLogger("diskvjp")
 _CLOSING_SECONDS = 60.0
 _EXITING_SECONDS = 3.0
 _RESUME_EVERY = "5min"
+TRANSFERS = ("callback", "pinned")
 
 _opening = threading.RLock()
 _open: dict[int, "OpenStore"] = {}  # By id. A forked child starts with none.
@@ -69,6 +70,7 @@ class Profile:
     buffer_bytes: int | None
     patience_seconds: float = PATIENCE_SECONDS
     is_resumable: bool = False
+    transfer: str = "callback"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -81,6 +83,7 @@ class _Settings:
     latency_seconds: float | None = None
     patience_seconds: float = PATIENCE_SECONDS
     resume: Resume | None = None
+    transfer: str = "callback"
 
     def profile(self, speed: Speed) -> Profile:
         """Return a backend's figures, except where the user has stated others."""
@@ -93,6 +96,7 @@ class _Settings:
             self.buffer_bytes,
             self.patience_seconds,
             is_resumable=self.resume is not None,
+            transfer=self.transfer,
         )
 
 
@@ -113,7 +117,8 @@ class OpenStore:
         self.runs = Runs(self._io, self.saved.live_bytes)
         self._recordings: dict[int, Recordings] = {}
         self.stats, self.warn_of_failures = self._io.stats, self._io.warn_of_failures
-        self.stalled = self._io.stalled
+        self.stalled, self.count = self._io.stalled, self._io.count
+        self.room_bytes = self._io.room_bytes
         _open[self.id] = self
         # Handlers run last first, and this one needs what the backend's drivers tear down.
         atexit.unregister(_close_all)
@@ -267,6 +272,7 @@ def open_store(
     patience_seconds: float = PATIENCE_SECONDS,
     resume: str | None = None,
     resume_every: str | float | datetime.timedelta | None = None,
+    transfer: str | None = None,
 ) -> Store:
     """Open a place for records, and check that it can be written.
 
@@ -287,6 +293,9 @@ def open_store(
             was under way. The default is `DISKVJP_RESUME`, or else none.
         resume_every: How often a sweep saves its progress, in seconds or as text such as `"90s"`.
             `"0s"` means after every segment. The default is `DISKVJP_RESUME_EVERY`, or `"5min"`.
+        transfer: How records leave and reach the device. With `"callback"` it waits for each copy.
+            With `"pinned"`, which has not been tried on a GPU, it computes meanwhile, and needs
+            memory for two more records. The default is `DISKVJP_TRANSFER`, or else `"callback"`.
 
     Raises:
         StoreError: The place cannot be reached or written, or the job has a later format.
@@ -305,6 +314,7 @@ def open_store(
         latency_seconds,
         patience_seconds,
         _resume_settings(resume, resume_every),
+        _transfer_setting(transfer),
     )
     store = Store(settings)
     store._opened()
@@ -316,11 +326,16 @@ def store_at(uri: str, opened: bool) -> Store:
     if (store := _shared.get(uri)) and not store._closed:
         return store
     if not opened:
-        return Store(_Settings(uri, _default_max_bytes()))
+        return Store(_Settings(uri, _default_max_bytes(), transfer=_transfer_setting(None)))
     with _opening:
         if uri not in _shared or _shared[uri]._closed:
             _shared[uri] = open_store(uri)
         return _shared[uri]
+
+
+def private_store() -> Store:
+    """Return a store in memory that ignores the environment's settings."""
+    return Store(_Settings("memory://", max_bytes=None))
 
 
 def find_store(id: int) -> OpenStore | None:
@@ -341,6 +356,16 @@ def _resume_settings(name: Any, every: Any) -> Resume | None:
     (name, name_from), (every, every_from) = given(name, "resume"), given(every, "resume_every")
     seconds = parse_duration(_RESUME_EVERY if every is None else every, every_from)
     return None if name is None else Resume(clean_job_name(name, name_from), seconds)
+
+
+def _transfer_setting(value: Any) -> str:
+    name = "transfer"
+    if value is None:
+        name = "DISKVJP_TRANSFER"
+        value = from_environment(name) or "callback"
+    if not (isinstance(value, str) and value.strip().lower() in TRANSFERS):
+        raise ValueError(f"{name} is {value!r}, but it must be 'callback' or 'pinned'.")
+    return value.strip().lower()
 
 
 def _check_seconds(value: Any, name: str) -> None:

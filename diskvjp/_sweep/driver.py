@@ -8,10 +8,13 @@
 
 The calls that a port makes to the store take a *token* and return it, which is all that orders
 them. The `Points` of a resumable job interrupt the loop now and then, to save the course's state.
+
+A `Pipeline` is a port whose copies go on while the steps run. The loop carries its *cargo* from one
+segment to the next, and lets it settle before each point and at the end.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +25,7 @@ from .._bridge.points import Points
 from .._tracing.trees import Tree
 
 State = TypeVar("State")
+Cargo = TypeVar("Cargo")
 Index = jax.Array
 
 
@@ -76,19 +80,67 @@ class Port:
         return token
 
 
+class Pipeline(Port, Generic[Cargo]):
+    """A port that still has something on its way when a segment ends."""
+
+    def open(self, token: Token, first: Segment, is_needed: jax.Array) -> tuple[Token, Cargo]:
+        """Prepare for the first segment, which `is_needed` unless the sweep has none."""
+        raise NotImplementedError
+
+    def enter(self, token: Token, segment: Segment, cargo: Cargo) -> tuple[Token, Segment, Cargo]:
+        """Comes in place of `before`."""
+        raise NotImplementedError
+
+    def leave(self, token: Token, segment: Segment, cargo: Cargo) -> tuple[Token, Cargo]:
+        """Comes in place of `after`."""
+        return token, cargo
+
+    def settle(self, token: Token, cargo: Cargo) -> tuple[Token, Cargo]:
+        """Bring to the host all that is on its way there."""
+        return token, cargo
+
+
+class _Underway(NamedTuple):
+    """The course's state, and each pipeline's cargo by its place among the ports."""
+
+    state: Any
+    cargoes: dict[int, Any]
+
+
 def sweep(
     course: Course[State], ports: Sequence[Port], points: Points, token: Token, state: State
 ) -> tuple[Token, State]:
-    def one(token: Token, state: State) -> tuple[Token, State]:
-        segment = course.next_segment(state)
-        for port in ports:
-            token, segment = port.before(token, segment)
-        state, segment = course.run(state, segment)
-        for port in reversed(ports):
-            token = port.after(token, segment)
-        return token, state
+    pipelines = {at: port for at, port in enumerate(ports) if isinstance(port, Pipeline)}
 
-    return points.repeat(course.goes_on, one, course.point, token, state)
+    def one(token: Token, underway: _Underway) -> tuple[Token, _Underway]:
+        segment, cargoes = course.next_segment(underway.state), dict(underway.cargoes)
+        for at, port in enumerate(ports):
+            if at in pipelines:
+                token, segment, cargoes[at] = pipelines[at].enter(token, segment, cargoes[at])
+            else:
+                token, segment = port.before(token, segment)
+        state, segment = course.run(underway.state, segment)
+        for at, port in reversed(list(enumerate(ports))):
+            if at in pipelines:
+                token, cargoes[at] = pipelines[at].leave(token, segment, cargoes[at])
+            else:
+                token = port.after(token, segment)
+        return token, _Underway(state, cargoes)
+
+    def settle(token: Token, underway: _Underway) -> tuple[Token, _Underway]:
+        cargoes = dict(underway.cargoes)
+        for at, pipeline in pipelines.items():
+            token, cargoes[at] = pipeline.settle(token, cargoes[at])
+        return token, underway._replace(cargoes=cargoes)
+
+    first = _Underway(state, {})
+    for at, pipeline in pipelines.items():
+        segment, is_needed = course.next_segment(state), course.goes_on(state)
+        token, first.cargoes[at] = pipeline.open(token, segment, is_needed)
+    goes_on = lambda underway: course.goes_on(underway.state)
+    point = lambda underway: course.point(underway.state)
+    token, last = points.repeat(goes_on, one, point, token, first, settle)
+    return token, last.state
 
 
 def sweep_without_store(course: Course[State], ports: Sequence[Port], state: State) -> State:

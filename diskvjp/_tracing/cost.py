@@ -22,16 +22,18 @@ _COSTLY = {
     **dict.fromkeys(["tan", "pow", "atan2", "erf_inv", "cumsum", "random_bits", "sort"], 30),
 }
 _SOLVERS = {"cholesky", "lu", "qr", "geqrf", "eigh", "eig", "svd", "triangular_solve"}
+_CALLBACKS = {"pure_callback", "buffer_callback"}
 _MULTIPLY_ADDS_PER_OPERATION = 4
 
 
 class Work(NamedTuple):
     operations: float
     equations: float
+    callbacks: float = 0  # Calls of the user's Python, whose work cannot be counted.
 
 
 def count_work(jaxpr: Jaxpr) -> Work:
-    operations = equations = 0.0
+    operations = equations = callbacks = 0.0
     for eqn in jaxpr.eqns:
         name = eqn.primitive.name
         if name == "custom_linear_solve":
@@ -41,13 +43,14 @@ def count_work(jaxpr: Jaxpr) -> Work:
         else:
             inner = [count_work(jaxpr) for jaxpr in inner_jaxprs(eqn)]
         if compat.kind_of(eqn) is compat.Kind.COND:
-            inner = [max(inner)]
+            inner = [max(inner)._replace(callbacks=max(work.callbacks for work in inner))]
         if not inner or name.startswith(("scatter", "reduce")):
-            inner = [Work(operations_of(eqn), name not in _FREE)]
+            inner = [Work(operations_of(eqn), name not in _FREE, name in _CALLBACKS)]
         trips = trips_of(eqn)
         operations += trips * sum(work.operations for work in inner)
         equations += trips * sum(work.equations for work in inner)
-    return Work(operations, equations)
+        callbacks += trips * sum(work.callbacks for work in inner)
+    return Work(operations, equations, callbacks)
 
 
 def trips_of(eqn: JaxprEqn) -> int:

@@ -40,12 +40,15 @@ from .equations import (
 )
 from .interpreters import (
     barriers_stop_fusion,
+    can_emit_callbacks,
     eliminate_dead_code,
     emit_callback,
+    emit_placement,
     emit_sharding_barrier,
     equations_being_lowered,
     forget_failed_callbacks,
     generator_of,
+    is_handed_over,
     lowered_text,
     lowering_platform,
     physical_element,
@@ -54,6 +57,7 @@ from .interpreters import (
     register_split_rule,
     scan_forgets_rules,
     spans_devices,
+    wrap_latest_callback,
     x64_is_global,
 )
 
@@ -69,10 +73,12 @@ __all__ = [
     "body_of_custom_vmap",
     "callback_arguments",
     "called_back",
+    "can_emit_callbacks",
     "checkpoint_name_of",
     "closed_jaxprs",
     "eliminate_dead_code",
     "emit_callback",
+    "emit_placement",
     "emit_sharding_barrier",
     "equations_being_lowered",
     "forget_failed_callbacks",
@@ -80,6 +86,7 @@ __all__ = [
     "has_symbolic_zeros",
     "inner_jaxprs",
     "is_from_pallas",
+    "is_handed_over",
     "is_inlinable",
     "is_internal_ref",
     "is_jax_rule",
@@ -109,5 +116,6 @@ __all__ = [
     "takes_whole_batches",
     "with_weak_type",
     "without_consts",
+    "wrap_latest_callback",
     "x64_is_global",
 ]

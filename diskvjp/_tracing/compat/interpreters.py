@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import jax
+import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive, Var, set_current_trace
 from jax.interpreters import mlir
 from jax.interpreters import partial_eval as pe
@@ -108,16 +109,15 @@ def spans_devices(ctx: mlir.LoweringRuleContext) -> bool:
     return getattr(ctx.module_context.axis_context, "num_devices", 1) > 1
 
 
-def emit_callback(
-    ctx: mlir.LoweringRuleContext,
-    callback: Callable[..., Any],
-    operands: Sequence[Any],
-    outermost: Callable[[Any], Any],
-) -> Sequence[Any]:
-    """Lower to the custom call that an unordered `io_callback` lowers to.
+def can_emit_callbacks() -> bool:
+    """Return whether JAX still exports what `emit_callback` needs."""
+    return hasattr(mlir, "emit_python_callback")
 
-    JAX wraps `callback` in a function of its own. XLA calls `outermost` of that function.
-    """
+
+def emit_callback(
+    ctx: mlir.LoweringRuleContext, callback: Callable[..., Any], operands: Sequence[Any]
+) -> Sequence[Any]:
+    """Lower to the custom call that an unordered `io_callback` lowers to."""
     results, _, _ = mlir.emit_python_callback(
         ctx,
         callback,
@@ -128,10 +128,24 @@ def emit_callback(
         has_side_effect=True,
         returns_token=False,
     )
-    callbacks = ctx.module_context.host_callbacks
-    if callable(callbacks[-1]):  # On a TPU, it is an object of the runtime's.
-        callbacks[-1] = outermost(callbacks[-1])
     return results
+
+
+def wrap_latest_callback(ctx: mlir.LoweringRuleContext, wrap: Callable[[Any], Any]) -> None:
+    """JAX wraps a callback in a function of its own. Make XLA call `wrap` of that function."""
+    callbacks = getattr(ctx.module_context, "host_callbacks", None)
+    if callbacks and callable(callbacks[-1]):  # On a TPU, it is an object of the runtime's.
+        callbacks[-1] = wrap(callbacks[-1])
+
+
+def is_handed_over(operand: np.ndarray, platform: str) -> bool:
+    """Return whether a callback's operand is a copy that was made for it, and so may be kept.
+
+    On a CPU, jaxlib makes an array that owns its data. On a GPU, a capsule frees the host's copy.
+    """
+    if operand.flags.owndata:
+        return True
+    return platform in ("gpu", "cuda", "rocm") and type(operand.base).__name__ == "PyCapsule"
 
 
 def equations_being_lowered() -> list[tuple[Jaxpr, JaxprEqn]]:
@@ -163,6 +177,17 @@ def emit_sharding_barrier(operand: Any) -> Any:
     if not getattr(jax.config, "jax_use_shardy_partitioner", True):
         return operand
     return sdy.PropagationBarrierOp(operand, mlir.i32_attr(0)).result
+
+
+def emit_placement(ctx: mlir.LoweringRuleContext, operand: Any, space: Any) -> Sequence[Any]:
+    """Lower to a copy into a memory space.
+
+    JAX drops each `device_put` from a program in which it has seen only the device's memory, and it
+    looks before it lowers an operation of ours.
+    """
+    module = ctx.module_context.replace(all_default_mem_kind=False)
+    put = mlir.lower_fun(lambda value: [jax.device_put(value, space)])
+    return put(ctx.replace(module_context=module), operand)
 
 
 def x64_is_global() -> bool:
