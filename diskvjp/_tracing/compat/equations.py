@@ -15,6 +15,7 @@ import inspect
 import itertools
 import os
 import re
+import sysconfig
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -37,6 +38,8 @@ class Kind(enum.Enum):
     CUSTOM_VJP = "custom_vjp"
     OTHER = "other"
 
+
+_RULES = Kind.CUSTOM_JVP, Kind.CUSTOM_VJP
 
 # By name: the kind, and all the parameters that some supported version gives it.
 _SPELLINGS = {
@@ -71,6 +74,11 @@ _KNOWN = {name: (kind, set(params.split())) for name, (kind, params) in _SPELLIN
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 _DEFJVPS_FILE = inspect.getfile(jax.custom_jvp.defjvps)
 _OUR_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+_INSTALLED_FOLDERS = (
+    os.path.dirname(os.path.dirname(jax.__file__)) + os.sep,
+    *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
+)
+_MOST_FRAMES = 128
 
 
 class LoopEquation(NamedTuple):
@@ -155,6 +163,11 @@ def without_consts(closed: ClosedJaxpr) -> ClosedJaxpr:
 
 def has_symbolic_zeros(eqn: JaxprEqn) -> bool:
     return bool(_spelling(eqn)[1].get("symbolic_zeros"))
+
+
+def closed_over(eqn: JaxprEqn) -> int:
+    """Return how many of its first operands a custom rule closes over, and has no derivative for."""
+    return _spelling(eqn)[1].get("num_consts", 0) if kind_of(eqn) in _RULES else 0
 
 
 def is_inlinable(eqn: JaxprEqn) -> bool:
@@ -346,13 +359,27 @@ def at_line_of(eqn: JaxprEqn) -> Any:
 
 def source_of(eqn: JaxprEqn) -> str:
     """Return `"file.py:12"`, the last line that led to it, or here, outside JAX and its tools."""
-    is_tool = lambda frame: frame.startswith(_OUR_FOLDER) or f"{os.sep}equinox{os.sep}" in frame
+    return _last_line(eqn, lambda path: f"{os.sep}equinox{os.sep}" in path) or "an unknown line"
+
+
+def user_line_of(eqn: JaxprEqn) -> str:
+    """As `source_of`, but outside all installed packages, unless only they led to it."""
+    return _last_line(eqn, lambda path: path.startswith(_INSTALLED_FOLDERS)) or source_of(eqn)
+
+
+def _last_line(eqn: JaxprEqn, is_skipped: Callable[[str], bool]) -> str | None:
     for info in (eqn.source_info, source_info_util.current()):
-        for frame in reversed(source_info_util.summarize(info, 48).splitlines()):
+        for frame in reversed(source_info_util.summarize(info, _MOST_FRAMES).splitlines()):
             found = re.fullmatch(r"(.*?):(\d+)(:\d+)? \(.*\)", frame)
-            if found and not is_tool(frame):
+            if found and not (frame.startswith((_OUR_FOLDER, "<frozen")) or is_skipped(frame)):
                 return f"{os.path.basename(found[1])}:{found[2]}"
-    return "an unknown line"
+    return None
+
+
+def is_call_from(path: str, eqn: JaxprEqn) -> bool:
+    """Return whether it is a call of a jitted function in that file."""
+    body = body_of(eqn) if kind_of(eqn) is Kind.CALL else None
+    return body is not None and path in (body.jaxpr.debug_info.func_src_info or "")
 
 
 def numpy_function_in_use() -> str | None:
