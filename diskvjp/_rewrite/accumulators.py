@@ -25,6 +25,8 @@ from .precision import RunningSum, add_to, bind_wide, cast_to, wide_dtype, widen
 from .spans import MixesError, Span
 from .trajectory import Piece, Trajectory
 
+# The name scope of a scatter that meets each row at most once.
+_ONCE = "diskvjp-stacked"
 # Up to here, a plain running sum is about as accurate as XLA's own.
 _FEW_TERMS = 64
 
@@ -80,7 +82,13 @@ class Stacked(Accumulator):
         numbers = lax.ScatterDimensionNumbers(window, (), (axis,))
         row = jnp.where(counts, row, -1).astype(np.int32)[None]
         scatter = lax.scatter_max if state.dtype == np.bool_ else lax.scatter_add
-        return scatter(state, row, part, numbers, unique_indices=True, mode="drop")
+        with jax.named_scope(_ONCE):
+            return scatter(state, row, part, numbers, unique_indices=True, mode="drop")
+
+
+def fills_blank_rows(eqn: JaxprEqn) -> bool:
+    """Return whether it is the `scatter-add` of a `Stacked`, which might as well set its rows."""
+    return eqn.primitive.name == "scatter-add" and _ONCE in str(eqn.source_info.name_stack)
 
 
 @dataclasses.dataclass(eq=False)

@@ -166,7 +166,7 @@ def has_symbolic_zeros(eqn: JaxprEqn) -> bool:
 
 
 def closed_over(eqn: JaxprEqn) -> int:
-    """Return how many of its first operands a custom rule closes over, and has no derivative for."""
+    """Return how many of its first operands a custom rule closes over, and cannot move."""
     return _spelling(eqn)[1].get("num_consts", 0) if kind_of(eqn) in _RULES else 0
 
 
