@@ -142,7 +142,7 @@ class Plan:
         record_bytes: The size of one record.
         bytes_written: The size of them all, before any lossless compression.
         device_bytes: The predicted working memory, without inputs, outputs and their cotangents.
-        host_bytes: The most that the write queue or the prefetch will hold.
+        host_bytes: The most that the write queue or the prefetch will hold, with any pinned buffer.
         recomputed_steps: Forward steps beyond the one sweep that `lax.scan` makes.
         scan_bytes: What `lax.scan` would keep for the same gradient.
         stacked_bytes: The size of `xs` and `ys`, which stay in memory.
@@ -527,6 +527,9 @@ def _describe(problem: Problem, option: _Option) -> Plan:
     length, record_bytes = problem.length, _record_bytes(problem, option)
     segments = None if length is None else _divide(length, option.segment_length)
     buffered = records_in_flight(record_bytes, problem.buffer_bytes)
+    buffered = min(buffered, buffered if segments is None else segments)
+    if _transfer(problem).name == "pinned":
+        buffered += 1
     return Plan(
         strategy=option.strategy,
         length=length,
@@ -537,7 +540,7 @@ def _describe(problem: Problem, option: _Option) -> Plan:
         record_bytes=record_bytes,
         bytes_written=None if length is None else _written_bytes(problem, option),
         device_bytes=_device_bytes(problem, option),
-        host_bytes=record_bytes * min(buffered, buffered if segments is None else segments),
+        host_bytes=record_bytes * buffered,
         recomputed_steps=None if length is None else _recomputed_steps(option, length),
         scan_bytes=None
         if length is None

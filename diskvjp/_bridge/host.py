@@ -15,7 +15,7 @@ import numpy as np
 import xxhash
 
 from .._errors import StoreError, warn
-from .._store import WRITE_LESS, Layout, Leaf, Prefetch, SweepRun, find_store
+from .._store import WRITE_LESS, Layout, Leaf, Prefetch, SweepRun, bytes_of, find_store
 from .._tracing import compat
 from .choice import Choice
 from .collection import TICKET_WORDS, Site, collect
@@ -102,7 +102,7 @@ class HostSweep:
         if self.ticket[..., 0].any():
             digest = xxhash.xxh3_128()
             for array in (self.ticket, *inputs):
-                digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+                digest.update(bytes_of(array).data)
             self._kept_as = self.signature, digest.digest()
             self._run = self._runs.share(self._kept_as)
         return (np.bool_(self._run is not None),)

@@ -6,7 +6,7 @@ This layer knows NumPy and backends, and nothing of JAX. `io.py` opens with its 
 from .io import WRITE_LESS, Prefetch, Stats, records_in_flight
 from .job import Job
 from .journal import FINISHED, Journal, Outline, Witness
-from .layout import LOSSLESS, Layout, Leaf, copy_into
+from .layout import LOSSLESS, Layout, Leaf, bytes_of, copy_into
 from .recordings import Recordings
 from .runs import SweepRun
 from .store import (
@@ -42,6 +42,7 @@ __all__ = [
     "Witness",
     "before_close",
     "before_flush",
+    "bytes_of",
     "copy_into",
     "find_store",
     "open_store",
