@@ -289,13 +289,7 @@ def _plan_within(problem: Problem, strategy: str, segment_length: int | None, bu
     }
     least = min(needs.values())
     if least > budget:
-        fixed = [f"strategy={strategy!r}"] * (strategy != "auto")
-        fixed += [f"segment_length={segment_length}"] * (segment_length is not None)
-        raise ValueError(
-            f"memory is {format_size(budget)}, but this loop's gradient needs at least "
-            f"{format_size(least)}{' with ' * bool(fixed)}{' and '.join(fixed)}. "
-            f"Pass memory={least} or more{', or let the planner choose' * bool(fixed)}."
-        )
+        raise too_little_memory(budget, least, strategy, segment_length)
     options = [
         _with_more_checkpoints(problem, option, budget - need)
         for option, need in needs.items()
@@ -328,6 +322,22 @@ def _plan_within(problem: Problem, strategy: str, segment_length: int | None, bu
         steady = _stretched(best, length)
         best = _close_to(problem, steady, alike, _written_bytes(problem, steady) <= allowed)
     return _describe(problem, best)
+
+
+def too_little_memory(
+    memory_bytes: int, enough_bytes: int, strategy: str, segment_length: int | None
+) -> ValueError:
+    fixed = []
+    if strategy != "auto":
+        fixed.append(f"strategy={strategy!r}")
+    if segment_length is not None:
+        fixed.append(f"segment_length={segment_length}")
+    condition = f" with {' and '.join(fixed)}" if fixed else ""
+    alternative = ", or let the planner choose" if fixed else ""
+    return ValueError(
+        f"memory is {format_size(memory_bytes)}, but this loop's gradient needs at least "
+        f"{format_size(enough_bytes)}{condition}. Pass memory={enough_bytes} or more{alternative}."
+    )
 
 
 def least_bytes(problem: Problem, strategy: str, segment_length: int | None) -> int:

@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import dataclasses
 import logging
+import math
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -21,6 +22,7 @@ from .._planner import (
     choose_plan,
     least_bytes,
     seconds_for,
+    too_little_memory,
     usual_budget_bytes,
 )
 from .._sizes import format_size
@@ -108,11 +110,16 @@ def _plan(
         footprint = footprint_of(loop, platform, 0)  # Now every byte matters.
         problem = _problem(loop, platform, profile, footprint)
     least = least_bytes(problem, *fixed)
-    if budget and budget < least and not _is_absurd(loop, problem, footprint):
+    if budget and budget < least:
+        # A loop may have only a share of `memory`, which a larger `memory` never lowers.
+        share = options.memory_share
+        enough = math.ceil((least + 1) / share) if share < 1 else least
+        if _is_absurd(loop, problem, footprint):
+            raise too_little_memory(options.memory_bytes or budget, enough, *fixed)
         warnings.warn(
             f"The gradient of the loop at {loop.source} needs about {format_size(least)}, more "
-            f"than the {format_size(budget)} that memory leaves it, and will take that much. Raise "
-            "memory, or split the step into smaller ones.",
+            f"than the {format_size(budget)} that memory leaves it, and will take that much. Pass "
+            f"memory={enough} or more, or split the step into smaller ones.",
             RuntimeWarning,
             stacklevel=2,
         )

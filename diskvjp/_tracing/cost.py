@@ -7,7 +7,7 @@ from jax.extend.core import Jaxpr, JaxprEqn
 
 from . import compat
 from .jaxprs import inner_jaxprs, op_of
-from .primitives import IDENTITIES
+from .primitives import IDENTITIES, PICK
 
 # A guess at the trips of a loop that stops on a condition: typically a solver's.
 _WHILE_TRIPS = 20
@@ -88,4 +88,6 @@ def operations_of(eqn: JaxprEqn) -> float:
         return 10 * math.prod(inputs[2])
     if name.startswith(("reduce", "arg")):
         return math.prod(inputs[0])
+    if name == PICK:  # It returns all observations, but touches only the step's own.
+        return 20 * eqn.params["usual"] * math.prod(inputs[0]) / inputs[0][len(eqn.params["lanes"])]
     return produced * _COSTLY.get(name, 1)
