@@ -27,6 +27,7 @@ class Task(NamedTuple):
         kind: `"forward"`, `"backward"` or `"replay"`.
         program: The fingerprint of all that it runs.
         plan: The name and the fields under which a later run finds the loop's plan.
+        new_witness: Makes a shard's, if the sweep writes to targets.
     """
 
     kind: str
@@ -34,7 +35,7 @@ class Task(NamedTuple):
     outline: Outline
     plan: tuple[str, dict[str, Any]]
     software: dict[str, str]
-    new_witness: Callable[[], Witness] | None
+    new_witness: Callable[[int], Witness] | None
 
 
 def warn_of_no_name(job: Job, source: str, cause: NoFingerprintError) -> None:
@@ -75,7 +76,7 @@ class ResumableSweep(HostSweep):
             shelf = self._job.shelf(self.shard)
             content = f"{task.program} {self._recorded_by} {inputs.tolist() + keys!a}"
             name = f"{task.program[:12]}-{xxhash.xxh3_128_hexdigest(content.encode())}"
-            witness = task.new_witness() if task.new_witness and self.shard == 0 else None
+            witness = task.new_witness(self.shard) if task.new_witness else None
             self._own = self._current = Journal(shelf, f"{task.kind}-{name}", task.outline, witness)
             self._replay = Journal(shelf, f"replay-{name}", task.outline)
 

@@ -90,6 +90,9 @@ class Array:
         with self._opened():
             return self._library.why_unwritable()
 
+    def takes_several_writers(self) -> bool:
+        return self._library.takes_several_writers()
+
     def read_dtype(self, patience_seconds: float) -> np.dtype[Any]:
         """Return the type of what its library reads, or a float if that needs NaN for its gaps."""
         sample = self._patiently(
@@ -137,7 +140,9 @@ class Array:
         """Write frames, whose first axis is the array's `axis`."""
         dtype, values = self.stored_dtype, np.moveaxis(frames, 0, axis)
         doing = f"Writing frames {index[axis].start} to {index[axis].stop - 1}"
-        attempt = lambda: self._library.write(index[: axis + 1], exactly(values, dtype))
+        is_cut = values.shape[axis + 1 :] != self.shape[axis + 1 :]
+        where = index if is_cut else index[: axis + 1]
+        attempt = lambda: self._library.write(where, exactly(values, dtype))
         self._patiently(attempt, doing, patience_seconds)
         self._library.release_pages()
 

@@ -90,6 +90,10 @@ class AnyLibrary:
         is_marked = getattr(self.array, "read_only", False) is True
         return _READ_ONLY if is_marked or not hasattr(self.array, "__setitem__") else None
 
+    def takes_several_writers(self) -> bool:
+        """Return whether processes may write different chunks of it at once."""
+        return True
+
     def write(self, index: Index, values: np.ndarray) -> None:
         self.array[index] = values
 
@@ -126,6 +130,10 @@ class _NumPy(_Library):
         if self.array.size and any(size > 1 and not stride for size, stride in axes):
             return "is broadcast, so its elements share their memory. Pass a copy"
         return None
+
+    def takes_several_writers(self) -> bool:
+        """Machines write a mapped file in whole pages, and so over each other's parts."""
+        return self._mapping() is None
 
     def flush(self) -> None:
         if (mapping := self._mapping()) is not None:
@@ -213,6 +221,9 @@ class _TensorStore(_Library):
 
 class _Hdf5(_Library):
     """HDF5 writes a file's index when it likes, so the file is whole only just after a flush."""
+
+    def takes_several_writers(self) -> bool:
+        return False
 
     def write(self, index: Index, values: np.ndarray) -> None:
         self.array[index] = values

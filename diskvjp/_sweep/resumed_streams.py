@@ -8,9 +8,10 @@ the hash of the rows that were written, read back, and is used only while the ta
 """
 
 import functools
+import itertools
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -22,7 +23,7 @@ from .._step.parts import take_apart
 from .._streams.handles import key_in, may_hold_key
 from .._streams.ops import Put
 from .._streams.sources import is_source, source_at
-from .._streams.targets import Target, drain, watchers
+from .._streams.targets import Part, Target, drain, watchers
 from .._tracing.fingerprint import NoFingerprintError
 from .._tracing.jaxprs import all_equations, op_of
 from .._tracing.staged import Staged
@@ -67,56 +68,67 @@ def _targets_in(function: Staged) -> Iterator[Target]:
             yield from _targets_in(code)
 
 
-class WrittenRows:
-    """The rows that one sweep has put in its targets, as `[target, start, stop, hash]`."""
+class _Span(NamedTuple):
+    """Rows of one part of a target. `corners` are the start and stop of that along each axis."""
 
-    def __init__(self, targets: list[Target]) -> None:
-        self._targets = targets
+    target: int
+    corners: list[list[int]]
+    start: int
+    stop: int
+
+    def reaches(self, later: "_Span") -> bool:
+        is_same_part = (later.target, later.corners) == (self.target, self.corners)
+        return is_same_part and later.start <= self.stop
+
+
+class WrittenRows:
+    """The rows that one shard of a sweep has put in its targets. A note is a span and its hash."""
+
+    def __init__(self, targets: list[Target], shard: int) -> None:
+        self._targets, self._shard = targets, shard
         self._hashed: list[Any] = []
-        self._fresh: list[tuple[int, int, int]] = []
+        self._fresh: list[_Span] = []
         watchers.add(weakref.ref(self, watchers.discard))
 
-    def __call__(self, target: Target, start: int, stop: int) -> None:
-        if target in self._targets:
-            self._fresh.append((self._targets.index(target), start, stop))
+    def __call__(self, target: Target, part: Part, start: int, stop: int) -> None:
+        if part.shard == self._shard and target in self._targets:
+            corners = [[each.start, each.stop] for each in part.box or ()]
+            self._fresh.append(_Span(self._targets.index(target), corners, start, stop))
 
     def notes(self) -> Any:
         drain()
         fresh, self._fresh = self._fresh, []
-        self._hashed += [[*span, self._hash(*span) or "unread"] for span in _joined(fresh)]
+        self._hashed += [[*span, self._hash(span) or "unread"] for span in _joined(fresh)]
         return self._hashed
 
     def holds(self, notes: Any) -> bool:
         try:
-            return all(self._hash(*span) == digest for *span, digest in notes)
+            return all(self._hash(_Span(*span)) == digest for *span, digest in notes)
         except (TypeError, ValueError):
             return False
 
     def go_on_from(self, notes: Any) -> None:
         self._hashed = list(notes)
 
-    def _hash(self, number: int, start: int, stop: int) -> str | None:
+    def _hash(self, span: _Span) -> str | None:
         """Return `None` if the rows cannot be read, which only means that they are written anew."""
+        digest = xxhash.xxh3_128()
         try:
-            return _hash_of_rows(self._targets[number], start, stop)
+            part = Part(self._shard, tuple(itertools.starmap(range, span.corners)))
+            for frames in self._targets[span.target].read_back(span.start, span.stop, part):
+                digest.update(frames.tobytes())
         except Exception:
             return None
+        return digest.hexdigest()
 
 
-def _hash_of_rows(target: Target, start: int, stop: int) -> str:
-    digest = xxhash.xxh3_128()
-    for frames in target.read_back(start, stop):
-        digest.update(frames.tobytes())
-    return digest.hexdigest()
-
-
-def _joined(spans: list[tuple[int, int, int]]) -> Iterator[tuple[int, int, int]]:
+def _joined(spans: list[_Span]) -> Iterator[_Span]:
     spans = sorted(spans, reverse=True)
     while spans:
-        number, start, stop = spans.pop()
-        while spans and spans[-1][0] == number and spans[-1][1] <= stop:
-            stop = max(stop, spans.pop()[2])
-        yield number, start, stop
+        span = spans.pop()
+        while spans and span.reaches(spans[-1]):
+            span = span._replace(stop=max(span.stop, spans.pop().stop))
+        yield span
 
 
 def _digest_of_leaf(patience_seconds: float, _shard: np.ndarray, leaf: np.ndarray) -> Sequence[Any]:

@@ -197,3 +197,21 @@ def test_a_job_with_each_kind_of_target_survives_twenty_kills(tmp_path):
         job.kill()
         finish(job, status=-9)
     finish(start_python(JOB, tmp_path))
+
+
+def test_waiting_for_a_target_counts_as_a_stall(store):
+    class Slow:
+        shape, dtype = (6, 3), np.dtype(np.float32)
+
+        def __getitem__(self, index):
+            raise AssertionError("A target is never read.")
+
+        def __setitem__(self, index, values):
+            time.sleep(0.1)
+
+    def frames(u):
+        diskvjp.write_stream(Slow(), lax.scan(lambda u, _: (jnp.sin(u),) * 2, u, length=6)[1])
+
+    diskvjp.offload(frames, store=store)(jnp.ones(3))
+    store.flush()
+    assert store.stats().stall_seconds > 0.1
