@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar, cast
 
@@ -10,16 +11,19 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 
 from .._ad.convert import as_plain_jax
+from .._ad.scratch import WithScratch
 from .._bridge.choice import StoreLike
+from .._bridge.shards import Shards
 from .._loop.names import with_names_from
 from .._loop.options import Options, ProgressLike, check_options
 from .._planner import DEFAULT_MEMORY_BYTES
 from .._rewrite.choice import take_loops
 from .._rewrite.marking import with_marked_loops
-from .._rewrite.restructure import Restructuring
+from .._rewrite.restructure import Restructuring, report_failure
+from .._rewrite.spilling import Spilled, Spilling
 from .._rewrite.streams import has_streams, resolved, uses_streams
 from .._streams.api import advice_on, replace_streams, streams_as_arrays, warn_of_memmaps
-from .._streams.limits import limited_by
+from .._streams.limits import limited_by, limits_in_force
 from .._tracing import compat
 from .._tracing.arguments import (
     Watch,
@@ -31,13 +35,18 @@ from .._tracing.arguments import (
 )
 from .._tracing.content import content_of
 from .._tracing.derivative import own_copy
-from .._tracing.staged import Staged
+from .._tracing.staged import Staged, stage
+from .._tracing.traits import traits_of
 from .._tracing.trees import Tree
 from .concerns import Concerns
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _MOST_PROGRAMS = 32
+# In memory, a trajectory comes with its cotangent and a residual or two.
+_SPILL_SHARE_OF_BUDGET = 1 / 4
+# Cotangents take as much again, and the rest is for the loops' records.
+_SPILL_SHARE_OF_STORE = 1 / 4
 
 
 def offload(
@@ -152,9 +161,29 @@ class _Rewriter:
         if options.sample_every:
             options = dataclasses.replace(options, is_marked=True)
             function = with_marked_loops(function, options)
-        function = resolved(
-            Restructuring(budget, with_streams=uses_streams(original.jaxpr))(function)
+        restructure = Restructuring(budget, with_streams=uses_streams(original.jaxpr))
+        function = restructure(function)
+
+        @functools.cache
+        def in_memory() -> Staged:
+            if restructure.refusals:
+                raise restructure.refusals[0]
+            return self._with_disk_loops(function, original, options)
+
+        if not (spilled := _spilled(function, options)):
+            return in_memory()
+        op = WithScratch(
+            self._with_disk_loops(spilled.function, original, options),
+            spilled.kinds,
+            spilled.size_bytes,
+            lambda *args: in_memory()(*args),
+            limits_in_force(),
+            options.x64,
         )
+        return stage(op, *original.in_types)
+
+    def _with_disk_loops(self, function: Staged, original: Staged, options: Options) -> Staged:
+        function = resolved(function)
         # The passes may add to a carry, which must not turn a small budget into an error.
         options = dataclasses.replace(options, is_strict=function is original)
         jaxpr = function.jaxpr
@@ -162,5 +191,22 @@ class _Rewriter:
             jaxpr = with_names_from(original.jaxpr, jaxpr)
         jaxpr, decisions = take_loops(jaxpr, options)
         function = dataclasses.replace(function, jaxpr=jaxpr)
-        self._concerns.report(function, decisions, budget)
+        self._concerns.report(function, decisions, options.memory_bytes or DEFAULT_MEMORY_BYTES)
         return function
+
+
+def _spilled(function: Staged, options: Options) -> Spilled | None:
+    """Scratch arrays need one device and a function that may run twice, and a kill loses them."""
+    profile, traits = options.store.assumed_profile(), traits_of(function)
+    is_alone = Shards.of(function.in_types).mesh.size <= 1 and not traits.axis_names
+    can_repeat = traits.repeatable and not traits.makes_handles
+    if not (is_alone and can_repeat) or options.sample_every or profile.is_resumable:
+        return None
+    budget = options.memory_bytes or DEFAULT_MEMORY_BYTES
+    restructure = lambda function: Restructuring(budget, with_streams=True)(function)
+    most_bytes = _SPILL_SHARE_OF_STORE * (profile.max_bytes or math.inf)
+    try:
+        return Spilling(_SPILL_SHARE_OF_BUDGET * budget, most_bytes, restructure)(function)
+    except Exception as error:  # The program is right as it is.
+        report_failure(error)
+        return None

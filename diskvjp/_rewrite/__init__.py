@@ -13,8 +13,10 @@ and leaves the rest exactly as JAX would run them.
 | `consumers` | moves what follows a scan into it, and reduces over time as it goes |
 | `second_run` | runs a scan again for what needs both its frames and a result of all of them |
 | `streams` | turns the uses of a stream into reads of a few frames |
+| `copies` | gives a loop to a use of a stream that has none |
+| `spilling`, `buffers` | send what is still stacked to the store, to come back as a stream |
 | `choice` | takes the loops that matter, and shares the budget among them |
 
 `precision` keeps the sums over steps, of values and of cotangents, as accurate as they were.
-`restructure` puts all but the last in order. `growth` then says what still grows.
+`restructure` puts those up to `copies` in order. `growth` then says what still grows.
 """

@@ -18,6 +18,7 @@ from .._tracing.staged import Staged
 from .._tracing.trees import size_bytes
 from .axes import shape_of
 from .consumers import sink_consumers
+from .copies import stacks_a_stream, with_a_copy, with_rows_for_windows
 from .equinox import holds_equinox_while, is_equinox_while, opened
 from .extremes import guarded, is_extreme
 from .frames import is_large
@@ -25,7 +26,7 @@ from .fusing import fuse
 from .lanes import with_one_condition
 from .producers import sink_producers, sink_tables
 from .second_run import run_again
-from .streams import first_whole_use, localized, refusal_of, stacks_a_stream, through_a_scan
+from .streams import first_whole_use, localized, refusal_of
 from .trajectory import LONGEST_SHIFT, Trajectory
 from .weights import CONTAINERS, FEWEST_INNER_STEPS, inexact_bytes, obstacle_to
 
@@ -45,12 +46,17 @@ _EQUINOX_CHECKPOINTS = 90
 
 @dataclasses.dataclass(frozen=True)
 class Restructuring:
-    """The passes for one place in a program: within some loop, or within an opened one."""
+    """The passes for one place in a program: within some loop, or within an opened one.
+
+    Attributes:
+        refusals: Why a stream was left whole, for each place where one was.
+    """
 
     budget_bytes: int
     in_loop: bool = False
     in_equinox: bool = False
     with_streams: bool = False
+    refusals: list[TypeError] = dataclasses.field(default_factory=list, compare=False)
     _done: dict[Any, Any] = dataclasses.field(default_factory=dict, compare=False)
 
     def __call__(self, function: Staged) -> Staged:
@@ -62,12 +68,13 @@ class Restructuring:
         opens = lambda eqn: self._opens(eqn, not streams.isdisjoint(variables(eqn.invars)))
         function = _replacing(function, opens, opened)
         function = _replacing(function, _is_by_lane, with_one_condition)
-        function = localized(function, self.in_loop) if self.with_streams else function
+        if self.with_streams:
+            function = with_rows_for_windows(localized(function, self.in_loop))
         unsunk = function
         try:
             function = self._without_trajectories(function)
         except Exception as error:  # The program is right as it is; `growth` says what it keeps.
-            _report_failure(error)
+            report_failure(error)
         function = self._without_whole_streams(function) if self.with_streams else function
         if function is not unsunk:  # XLA will fuse what is left outside the loops in a new way.
             function = _replacing(function, is_extreme, guarded)
@@ -153,17 +160,22 @@ class Restructuring:
     def _without_whole_streams(self, function: Staged) -> Staged:
         """Give a loop of its own to each use of a stream that no trajectory's loop has taken in."""
         while use := first_whole_use(function.jaxpr, self.in_loop):
-            looped, at = through_a_scan(function, *use, self.in_loop)
-            trajectory = Trajectory(looped.jaxpr, _scans(looped)[at])
-            sunk = sink_consumers(looped, trajectory)
-            if (sunk is None or stacks_a_stream(sunk.jaxpr)) and (
-                twice := run_again(looped, trajectory)
-            ):
-                sunk = self._sunk(twice, 1)
-            if sunk is None or stacks_a_stream(sunk.jaxpr):
-                raise refusal_of(trajectory.first_to_mix(looped.jaxpr) or use[0])
-            function = localized(sunk, self.in_loop)
+            for looped, at in with_a_copy(function, *use, self.in_loop):
+                trajectory = Trajectory(looped.jaxpr, _scans(looped)[at])
+                if sunk := self._sunk_into_copy(looped, trajectory):
+                    function = localized(sunk, self.in_loop)
+                    break
+            else:
+                self.refusals.append(refusal_of(trajectory.first_to_mix(looped.jaxpr) or use[0]))
+                break
         return function
+
+    def _sunk_into_copy(self, function: Staged, trajectory: Trajectory) -> Staged | None:
+        sunk = sink_consumers(function, trajectory)
+        is_stuck = sunk is None or stacks_a_stream(sunk.jaxpr)
+        if is_stuck and (twice := run_again(function, trajectory)):
+            sunk = self._sunk(twice, 1)
+        return None if sunk is None or stacks_a_stream(sunk.jaxpr) else sunk
 
     def _lengths(self, jaxpr: Jaxpr) -> set[int]:
         """Return those of the scans with stacks, here and in calls and checkpoints."""
@@ -208,7 +220,7 @@ class Restructuring:
         return sunk
 
 
-def _report_failure(error: Exception) -> None:
+def report_failure(error: Exception) -> None:
     _logger.info("offload could not rewrite a trajectory", exc_info=error)
     warnings.warn(
         f"diskvjp.offload failed to rewrite a trajectory ({type(error).__name__}: {error}). The "

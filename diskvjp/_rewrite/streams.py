@@ -2,7 +2,7 @@
 
 `localized` hands a stream to each loop, branch and call as a `View`, so that every jaxpr that uses
 one makes its own `Whole`. The passes for trajectories then slice that within their loops, like any
-array with a time axis. What they leave gets a loop of its own (`through_a_scan`), into which its
+array with a time axis. What they leave gets a loop of its own (`copies`), into which its
 consumers can sink. Last, `resolved` turns the slices into reads, and refuses anything else.
 """
 
@@ -16,9 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
-from jax.lax import scan
 
 from .._ad.convert import loop_in, run_on_disk
 from .._ad.ops import Plain
@@ -33,8 +31,6 @@ from .._tracing.staged import Staged, stage
 from .._tracing.trees import Tree, mask_of
 from .axes import replaced, shape_of
 from .trajectory import LONGEST_SHIFT
-
-_COPY = "a frame of a stream"
 
 
 def has_streams(jaxpr: Jaxpr) -> bool:
@@ -54,6 +50,14 @@ def resolved(function: Staged) -> Staged:
     return _Follower(True, False).over(function)
 
 
+def can_resolve(function: Staged) -> bool:
+    try:
+        resolved(function)
+    except TypeError:
+        return False
+    return True
+
+
 def first_whole_use(jaxpr: Jaxpr, in_loop: bool) -> tuple[JaxprEqn, Var] | None:
     """Return the first equation here that `resolved` would refuse, and the stream that it uses."""
     streams = {
@@ -64,48 +68,9 @@ def first_whole_use(jaxpr: Jaxpr, in_loop: bool) -> tuple[JaxprEqn, Var] | None:
             (eqn, var)
             for eqn in jaxpr.eqns
             for at, var in enumerate(eqn.invars)
-            if isinstance(var, Var) and var in streams and not _follows(eqn, at, in_loop)
+            if isinstance(var, Var) and var in streams and not follows(eqn, at, in_loop)
         ),
         None,
-    )
-
-
-def through_a_scan(
-    function: Staged, first: JaxprEqn, stream: Var, in_loop: bool
-) -> tuple[Staged, int]:
-    """Let the whole uses of a stream, from `first` on, read a scan that stacks its frames.
-
-    Also return how many scans come before that one.
-    """
-    eqns = function.jaxpr.eqns
-    cut = next(at for at, eqn in enumerate(eqns) if eqn is first)
-
-    def rewritten(*args: Tree) -> Tree:
-        values = Values.at_start(function, args)
-        values.run(eqns[:cut])
-        with compat.at_line_of(first):
-            _, copy = scan(
-                lambda _, frame: (None, checkpoint_name(frame, _COPY)), None, values[stream]
-            )
-
-        def rule(eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
-            is_copied = lambda at: eqn.invars[at] is stream and not _follows(eqn, at, in_loop)
-            return compat.bind(eqn, [copy if is_copied(at) else x for at, x in enumerate(args)])
-
-        values.run(eqns[cut:], rule)
-        return values.results(function)
-
-    before = sum(compat.kind_of(eqn) is Kind.SCAN for eqn in eqns[:cut])
-    return stage(rewritten, *function.in_types), before
-
-
-def stacks_a_stream(jaxpr: Jaxpr) -> bool:
-    """Return whether a scan from `through_a_scan` still returns the stream's own frames."""
-    bodies = (loop.body.jaxpr for loop in map(compat.as_loop, jaxpr.eqns) if loop)
-    return any(
-        compat.checkpoint_name_of(eqn) == _COPY and eqn.outvars[0] in variables(body.outvars)
-        for body in bodies
-        for eqn in body.eqns
     )
 
 
@@ -166,7 +131,7 @@ class _Follower:
     def _keeps(self, eqn: JaxprEqn, at: int) -> bool:
         loop = compat.as_loop(eqn)
         waits = isinstance(op_of(eqn), Plain) or (loop is not None and at >= loop.consts)
-        return _follows(eqn, at, self.in_loop) and (self.is_last or not waits)
+        return follows(eqn, at, self.in_loop) and (self.is_last or not waits)
 
     def _array(self, view: View, user: JaxprEqn | None) -> jax.Array:
         if not self.is_last:
@@ -265,7 +230,7 @@ def _view_of(eqn: JaxprEqn, args: Sequence[Any]) -> View:
     return View(key, first, stride, op.shape, op.dtype, op.may_load, tie)
 
 
-def _follows(eqn: JaxprEqn, at: int, in_loop: bool) -> bool:
+def follows(eqn: JaxprEqn, at: int, in_loop: bool) -> bool:
     """Return whether the equation can take a view as its operand number `at`."""
     kind, name, shape = compat.kind_of(eqn), eqn.primitive.name, shape_of(eqn.invars[at])
     if isinstance(op := op_of(eqn), Plain):
@@ -279,6 +244,8 @@ def _follows(eqn: JaxprEqn, at: int, in_loop: bool) -> bool:
         return not eqn.params.get("differentiated") and compat.body_of(eqn) is not None
     if at or name not in _SLICERS:
         return False
+    if name == "rev":
+        return tuple(eqn.params["dimensions"]) == (0,)
     if name == "gather":
         indices, width = math.prod(shape_of(eqn.invars[1])[:-1]), eqn.params["slice_sizes"][0]
         return 0 in eqn.params["dimension_numbers"].start_index_map and _is_few(
@@ -330,6 +297,10 @@ def _dynamic_slice(eqn: JaxprEqn, in_loop: bool, view: View, start: Any, *starts
     return compat.bind(eqn, [frames, jnp.zeros_like(start), *starts])[0]
 
 
+def _rev(_eqn: JaxprEqn, _: bool, view: View) -> View:
+    return view.part(np.int32(view.shape[0] - 1), -1, view.shape[0])
+
+
 def _gather(eqn: JaxprEqn, _: bool, view: View, indices: jax.Array) -> jax.Array:
     """Read the rows of each index, one after another, and gather from those."""
     column, width = (
@@ -347,4 +318,9 @@ def _gather(eqn: JaxprEqn, _: bool, view: View, indices: jax.Array) -> jax.Array
     )[0]
 
 
-_SLICERS: dict[str, Any] = {"slice": _slice, "dynamic_slice": _dynamic_slice, "gather": _gather}
+_SLICERS: dict[str, Any] = {
+    "slice": _slice,
+    "dynamic_slice": _dynamic_slice,
+    "rev": _rev,
+    "gather": _gather,
+}

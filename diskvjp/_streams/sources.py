@@ -56,7 +56,10 @@ class Source:
         gradient: That of the array to which its gradient goes, if there is one.
     """
 
-    def __init__(self, array: Array, axis: int, dtype: np.dtype[Any], region: Region) -> None:
+    def __init__(
+        self, array: Array, axis: int, dtype: np.dtype[Any], region: Region, may_change: bool = True
+    ) -> None:
+        self._may_change = may_change
         self.number, self.axis, self.dtype, self.region = next(_numbers), axis, dtype, region
         self.shape = array.shape[axis], *map(len, region)
         row_bytes = math.prod(self.shape[1:]) * dtype.itemsize
@@ -88,7 +91,7 @@ class Source:
         with _lock:
             part = self._parts.get(region)
         # Not under `_lock`, since it may wait for a read of the array to end.
-        part = part or Source(Array(self.raw), self.axis, self.dtype, region)
+        part = part or Source(Array(self.raw), self.axis, self.dtype, region, self._may_change)
         part._reading = self._reading
         with _lock:
             self._parts[region] = part = self._parts.pop(region, part)
@@ -124,6 +127,8 @@ class Source:
 
     def check(self, block: int, checksum: int, tick: int) -> None:
         """Note that `tick` reads the block with this checksum, or raise if it has seen another."""
+        if not self._may_change:
+            return
         with _lock:
             known, latest, stale = self._seen[block].tolist()
             stale = stale if checksum == known else latest
@@ -174,6 +179,14 @@ def source_with_gradient(source: Source, gradient: Source) -> Source:
     with _lock:
         _sources[other.number] = other
     return other
+
+
+def private_source(array: Array) -> Source:
+    """Return a source of an array that only one computation sees, and that checks itself."""
+    source = Source(array, 0, array.stored_dtype, tuple(map(range, array.shape[1:])), False)
+    with _lock:
+        _sources[source.number] = source
+    return source
 
 
 def is_source(key: Any) -> bool:

@@ -61,6 +61,11 @@ def gradient_of(key: Any) -> "Gradient":
         return _shared.gradients[source.gradient]
 
 
+def set_gradient(gradient: "Gradient") -> None:
+    with _shared.lock:
+        _shared.gradients[gradient.source] = gradient
+
+
 class Gradient:
     """A target, and the sum that is going into it. A sum is known by the tick of its call."""
 
@@ -103,10 +108,10 @@ class Gradient:
 
 
 class Sum:
-    """What one backward pass has added to a target."""
+    """What one backward pass has added to a target, which needs no zeros if it `is_blank`."""
 
-    def __init__(self, target: Target, limits: Limits) -> None:
-        self._target, self._limits = target, limits
+    def __init__(self, target: Target, limits: Limits, is_blank: bool = False) -> None:
+        self._target, self._limits, self._is_blank = target, limits, is_blank
         stored = np.dtype(target.array.stored_dtype).newbyteorder("=")
         self._dtype = np.dtype(np.float32) if stored.itemsize < 4 else stored
         shape, self._edges = target.array.shape, target.edges
@@ -144,7 +149,7 @@ class Sum:
                 )
             for block in list(self._open):
                 self._send(block)
-            for block in np.flatnonzero(~self._is_written).tolist():
+            for block in () if self._is_blank else np.flatnonzero(~self._is_written).tolist():
                 self._opened(block)
                 self._send(block)
             self._queue(lambda: self._target.flush(self._limits))
@@ -157,7 +162,9 @@ class Sum:
         if len(self._open) == self._most_open:
             self._send(next(iter(self._open)))
         rows = int(self._edges[block + 1] - self._edges[block])
-        self._open[block] = np.zeros((rows, *self._frame_shape), self._dtype)
+        # Adding to a negative zero keeps every bit of a term, as a trajectory's frames must.
+        zero = -self._dtype.type(0) if self._is_blank else 0
+        self._open[block] = np.full((rows, *self._frame_shape), zero, self._dtype)
         return self._open[block]
 
     def _send(self, block: int) -> None:
@@ -177,7 +184,7 @@ class Sum:
 
     def _wait(self, most_blocks: int) -> None:
         while len(self._queued) > most_blocks or (self._queued and self._queued[0].done()):
-            self._queued.popleft().result()
+            self._limits.wait_for(self._queued.popleft())
 
 
 def _as_slice(indices: range) -> slice:

@@ -1,0 +1,218 @@
+"""Trajectories that cannot move into their loop go to the store, and come back as streams."""
+
+import itertools
+
+import diffrax
+import faulty
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from checks import assert_close, settled, temporary_bytes, uses
+from jax import lax
+
+import diskvjp
+from diskvjp._streams import arrays, scratch, sums
+
+STEPS, WIDTH, MEMORY = 240, 256, 2**18
+START = np.linspace(-1, 1, WIDTH, dtype=np.float32)
+FRAMES = np.random.default_rng(0).standard_normal((STEPS, WIDTH), dtype=np.float32)
+
+
+@pytest.fixture(autouse=True)
+def small_chunks(monkeypatch):
+    """A trajectory has many chunks, of which few are in memory, as a real one has."""
+    monkeypatch.setattr(scratch, "_CHUNK_BYTES", 2**14)
+    monkeypatch.setattr(arrays, "_LEAST_BLOCK_BYTES", 1)
+    monkeypatch.setattr(sums, "_OPEN_BYTES", 1)
+
+
+def advance(rate, u, forcing=1.0):
+    return 0.9 * u + 0.1 * jnp.sin(rate * jnp.roll(u, 1) + forcing)
+
+
+def trajectory(rate, steps=STEPS, xs=None):
+    step = lambda u, x: (advance(rate, u, 1.0 if x is None else x),) * 2
+    return lax.scan(step, START, xs, steps)[1]
+
+
+def smoothed(frames, reverse=True):
+    step = lambda state, frame: (0.7 * state + 0.3 * jnp.tanh(frame),) * 2
+    return lax.scan(step, frames[-1], frames[:-1], reverse=reverse)[1]
+
+
+def mirrored(rate, steps=STEPS):
+    frames = trajectory(rate, steps)
+    return jnp.mean((frames - frames[::-1]) ** 2)
+
+
+def smoother(rate, steps):
+    frames = trajectory(rate, steps)
+    return jnp.mean((smoothed(frames) - frames[1:]) ** 2)
+
+
+def lagged(rate, steps):
+    frames = trajectory(rate, steps)
+    return jnp.mean(frames[50:] * frames[:-50])
+
+
+def windows(rate, steps):
+    frames = trajectory(rate, steps)
+    mean = lambda start: lax.dynamic_slice_in_dim(frames, start, 20).mean(0)
+    return jnp.mean(jax.vmap(mean)(jnp.arange(-3, steps, 7)) ** 2)
+
+
+def overwritten(rate, steps):
+    """Each row of the buffer is written twice or never, and one before the loop."""
+
+    def step(at, state):
+        u, rows = advance(rate, state[0]), state[1]
+        rows = lax.cond(at % 5 > 0, lambda: rows.at[at // 2 + 1].set(u), lambda: rows)
+        return u, rows
+
+    rows = jnp.full((steps, WIDTH), rate / 2).at[0].set(rate * START)
+    return jnp.mean(lax.fori_loop(0, steps, step, (START, rows))[1] ** 2)
+
+
+def solved(rate, saves, most_steps=None):
+    term = diffrax.ODETerm(lambda t, u, _: advance(rate, u) - u)
+    times = diffrax.SaveAt(ts=jnp.linspace(0, saves / 8, saves))
+    settings = {"saveat": times, "max_steps": most_steps or saves}
+    return diffrax.diffeqsolve(term, diffrax.Euler(), 0, saves / 8, 0.3, START, **settings).ys
+
+
+LOSSES = {
+    "smoother": smoother,
+    "two scans after it": lambda rate, n: smoothed(smoothed(trajectory(rate, n)), False).var(),
+    "overwritten buffer": overwritten,
+    "long lag": lagged,
+    "windows": windows,
+    "running sum from the end": lambda rate, n: jnp.mean(
+        lax.cumsum(trajectory(rate, n), reverse=True) ** 2
+    ),
+    "every second frame smoothed": lambda rate, n: smoothed(trajectory(rate, n)[::2]).var(),
+    "against its maximum": lambda rate, n: jnp.abs((f := trajectory(rate, n)) - f.max(0)).mean(),
+}
+
+
+def offloaded(loss, store):
+    return diskvjp.offload(loss, store=store, memory=MEMORY)
+
+
+@pytest.mark.half_slow
+@pytest.mark.parametrize("name", LOSSES)
+def test_the_gradient_is_right_and_flat_and_leaves_nothing(store, name):
+    loss, steps = lambda rate: LOSSES[name](rate, steps), 4 * STEPS
+    compiled = jax.jit(jax.value_and_grad(offloaded(loss, store))).lower(0.9).compile()
+    with uses(store) as counts:
+        assert_close(compiled(0.9), jax.jit(jax.value_and_grad(loss))(0.9))
+    assert counts.bytes_written >= steps * START.nbytes
+    assert settled(store).bytes_stored == 0
+    assert compiled.memory_analysis().temp_size_in_bytes < 1.25 * MEMORY
+
+
+def test_diffrax_saves_against_a_stream(store):
+    loss = lambda rate, seen: jnp.mean((solved(rate, STEPS) - seen) ** 2)
+    with uses(store) as counts:
+        got = jax.jit(jax.grad(offloaded(loss, store)))(0.9, diskvjp.stream(FRAMES))
+        assert_close(got, jax.jit(jax.grad(loss))(0.9, FRAMES))
+    assert counts.bytes_written >= 2 * FRAMES.nbytes
+
+
+@pytest.mark.slow
+def test_a_solver_that_fails_still_says_so(store):
+    loss = lambda rate: jnp.mean(solved(rate, STEPS, most_steps=20) ** 2)
+    with pytest.raises(Exception, match="maximum number of solver steps"):
+        jax.block_until_ready(jax.jit(offloaded(loss, store))(0.9))
+
+
+def test_a_control_its_gradient_and_a_target_go_with_a_spill(store):
+    gradient, written = np.zeros_like(FRAMES), np.zeros_like(FRAMES[1:])
+
+    def loss(rate, control, write=diskvjp.write_stream):
+        frames = smoothed(trajectory(rate, xs=control))
+        write(written, frames)
+        return jnp.mean(frames**2), frames[3]
+
+    both = lambda loss: jax.jit(jax.grad(loss, (0, 1), has_aux=True))
+    with uses(store):
+        (rate, _), aux = both(offloaded(loss, store))(
+            0.9, diskvjp.stream(FRAMES, gradient=gradient)
+        )
+        store.flush()
+    want = both(lambda *args: loss(*args, write=lambda *_: None))(0.9, FRAMES)
+    assert_close(((rate, gradient), aux), want)
+    assert_close(written, smoothed(trajectory(0.9, xs=FRAMES)))
+
+
+@pytest.mark.half_slow
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda f: lambda rates: jax.grad(lambda rates: jax.vmap(f)(rates).prod())(rates),
+        lambda f: jax.vmap(jax.grad(f)),
+        lambda f: jax.jacrev(lambda rates: rates * jax.checkpoint(f)(rates[0])),
+        lambda f: jax.grad(lambda rates: lax.map(f, rates).prod()),
+    ],
+    ids=["grad of vmap", "vmap of grad", "jacrev", "within a scan"],
+)
+def test_transformations_that_spill(store, transform):
+    rates = np.array([0.7, 0.9], np.float32)
+    with uses(store) as counts:
+        got = jax.jit(transform(offloaded(mirrored, store)))(rates)
+        assert_close(got, jax.jit(transform(mirrored))(rates))
+    assert counts.bytes_written >= 4 * FRAMES.nbytes
+
+
+@pytest.mark.half_slow
+@pytest.mark.parametrize(
+    "transform",
+    [lambda f: jax.jacfwd(jax.grad(f)), jax.jacfwd, lambda f: jax.grad(jax.grad(f))],
+    ids=["forward over reverse", "forward", "reverse over reverse"],
+)
+def test_other_derivatives_keep_the_trajectory_and_say_so(store, transform):
+    with pytest.warns(UserWarning, match="cannot keep memory flat"):
+        got = jax.jit(transform(offloaded(mirrored, store)))(0.9)
+    assert_close(got, jax.jit(transform(mirrored))(0.9), 1e-3)
+
+
+def test_an_argument_that_no_cotangent_reaches_gets_none(store):
+    loss = lambda rate, scale: mirrored(rate) * (1 + lax.stop_gradient(scale))
+    of_root = lambda loss: jax.jit(jax.grad(lambda x: loss(x + 0.9, jnp.sqrt(x))))(0.0)
+    with uses(store):
+        assert_close(of_root(offloaded(loss, store)), of_root(loss))
+
+
+def test_a_damaged_chunk_costs_another_run_and_lasting_damage_is_an_error(tmp_path):
+    reads, spoiled = itertools.count(), [3]
+    hook = lambda method, _: method == "read" and next(reads) in spoiled
+    with faulty.hooked_store(str(tmp_path), hook) as store:
+        gradient = jax.jit(jax.grad(offloaded(mirrored, store)))
+        with pytest.warns(diskvjp.StoreWarning, match="scratch array is gone"), uses(store, 1):
+            assert_close(gradient(0.9), jax.grad(mirrored)(0.9))
+        spoiled = range(10**6)
+        with pytest.warns(diskvjp.StoreWarning), pytest.raises(Exception, match="checksum differs"):
+            jax.block_until_ready(gradient(0.9))
+
+
+@pytest.mark.parametrize("settings", [{"max_bytes": FRAMES.nbytes}, {"resume": "job"}], ids=str)
+def test_a_store_that_cannot_take_it_leaves_it_in_memory_with_a_warning(tmp_path, settings):
+    with diskvjp.open_store(tmp_path, **settings) as store:
+        with pytest.warns(UserWarning, match="cannot keep memory flat"):
+            used = temporary_bytes(jax.grad(offloaded(mirrored, store)), 0.9)
+        assert used > FRAMES.nbytes
+
+
+def test_lanes_read_their_own_windows_of_a_stream(store):
+    def loss(rate, frames):
+        def from_day(start):
+            own = lax.dynamic_slice_in_dim(frames, start, 60)
+            return jnp.mean((trajectory(rate, 59, own[1:]) - own[:-1]) ** 2) + own[0].mean()
+
+        return jax.vmap(from_day)(jnp.array([0, 7, 100, STEPS])).prod()
+
+    gradient = np.zeros_like(FRAMES)
+    with uses(store):
+        both = jax.jit(jax.grad(diskvjp.offload(loss, store=store, segment_length=8), (0, 1)))
+        rate, _ = jax.block_until_ready(both(0.9, diskvjp.stream(FRAMES, gradient=gradient)))
+    assert_close((rate, gradient), jax.jit(jax.grad(loss, (0, 1)))(0.9, FRAMES))
