@@ -17,14 +17,14 @@ USUAL = (speed, suites.wave, suites.flow, suites.implicit, suites.tiny, suites.w
 USUAL += (suites.throttled, suites.backends, suites.while_loop, suites.flat, compression)
 USUAL += (streams, sampling)
 USUAL += (resume, killed)
-ON_REQUEST = (suites.beyond_ram, stream_beyond_ram, suites.accelerator)
+ON_REQUEST = (suites.beyond_ram, stream_beyond_ram)
 
 
 def main() -> None:
     known = {suite.__name__: suite for suite in (*USUAL, *ON_REQUEST)}
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("names", nargs="*", help=f"of {', '.join(known)} (default: all but the last three)")
+    add("names", nargs="*", help=f"of {', '.join(known)} (default: all but the last two)")
     add("--models", nargs="+", choices=TARGETS, default=[*TARGETS], help="for speed (default: all)")
     add("--deepwave", metavar="PYTHON", help="a Python that has Deepwave, to race speed's wave")
     add("--folder", default=".", help="on the disk to be measured (default: here)")

@@ -1,7 +1,6 @@
 """Other ways to differentiate a long loop. Each is a `rollout(step, params, init, xs)`."""
 
 import functools
-import math
 import os
 from collections.abc import Callable
 from typing import Any
@@ -101,9 +100,8 @@ def save_each_step(folder: str) -> Rollout:
     return rollout
 
 
-def pinned_host(length: int) -> Rollout:
-    """JAX's own offloading of each segment's carry to host memory. It needs an accelerator."""
-    segment = next(n for n in range(math.isqrt(length) // 4 + 1, length + 1) if length % n == 0)
+def pinned_host(segment: int) -> Rollout:
+    """JAX's own offloading of the carry to host memory, once in so many steps."""
     policy = jax.checkpoint_policies.save_and_offload_only_these_names(
         names_which_can_be_saved=[],
         names_which_can_be_offloaded=["carry"],
@@ -117,7 +115,7 @@ def pinned_host(length: int) -> Rollout:
             carry = jax.tree.map(lambda leaf: checkpoint_name(leaf, "carry"), carry)
             return plain(step, params, carry, xs)
 
-        carry, ys = lax.scan(run, init, xs.reshape(-1, segment))
-        return carry, jax.tree.map(lambda y: y.reshape(length, *y.shape[2:]), ys)
+        carry, ys = lax.scan(run, init, xs.reshape(-1, segment, *xs.shape[1:]))
+        return carry, jax.tree.map(lambda y: y.reshape(len(xs), *y.shape[2:]), ys)
 
     return rollout

@@ -19,7 +19,7 @@ from jax.stages import Compiled
 
 import diskvjp
 
-from . import peers, tuning, workloads
+from . import peers, stores, tuning, workloads  # noqa: F401 (stores registers two backends)
 from .gradients import (
     budgeted_bytes,
     compile_afresh,
@@ -53,6 +53,7 @@ TARGETS = {
     "tiny": Target(262_144, None, 1.33),
 }
 PEERS = ("lax.scan", "per-step checkpoint", "nested checkpoint", "Equinox")
+UNCACHED = "diskvjp, no page cache"
 _OUT_OF_THE_RACE = 1.5  # Times the fastest peer. Single timings vary by about 15%.
 _LEAST_TURN_SECONDS = 0.3
 
@@ -63,20 +64,22 @@ class Entrant:
     setting: str
     run: Callable[[], Any]  # Returns once the result is ready.
     temporary_bytes: int | None = None
+    store: diskvjp.Store | None = None
     times: list[float] = dataclasses.field(default_factory=list)
 
     @property
     def seconds(self) -> float:
         return statistics.median(self.times)
 
-    def take_turn(self, store: diskvjp.Store) -> Any:
+    def take_turn(self) -> Any:
         """Time one run, or the median of several quick ones, and return its result."""
         times: list[float] = []
         while sum(times) < _LEAST_TURN_SECONDS:
             began = time.perf_counter()
             result = self.run()
             times.append(time.perf_counter() - began)
-            store.flush()
+            if self.store:
+                self.store.flush()
         self.times.append(statistics.median(times))
         return result
 
@@ -84,6 +87,11 @@ class Entrant:
 def _entrant(workload: Workload, method: str, setting: str, compiled: Compiled) -> Entrant:
     run = lambda: compiled(workload.params).block_until_ready()
     return Entrant(method, setting, run, temporary_bytes(compiled))
+
+
+def _our_entrant(workload: Workload, method: str, options: Row, compiled: Compiled) -> Entrant:
+    entrant = _entrant(workload, method, describe(plan_for(workload, options)), compiled)
+    return dataclasses.replace(entrant, store=options["store"])
 
 
 def _checkpointing_peers(workload: Workload) -> Iterator[Entrant]:
@@ -116,9 +124,9 @@ def _deepwave(python: str, workload: Workload, folder: str) -> Iterator[Entrant]
         yield Entrant("Deepwave", f"{version}, disk storage", run)
 
 
-def _race(entrants: list[Entrant], store: diskvjp.Store, rounds: int) -> dict[str, Entrant]:
+def _race(entrants: list[Entrant], rounds: int) -> dict[str, Entrant]:
     """Return each method at its best setting."""
-    results = {(each.method, each.setting): each.take_turn(store) for each in entrants}
+    results = {(each.method, each.setting): each.take_turn() for each in entrants}
     del results["forward", ""]
     check_gradients({" ".join(name).strip(): result for name, result in results.items()})
 
@@ -130,7 +138,7 @@ def _race(entrants: list[Entrant], store: diskvjp.Store, rounds: int) -> dict[st
     left = [each for each in best.values() if each.method not in PEERS or each.seconds <= limit]
     for _ in range(rounds - 1):
         for each in left:
-            each.take_turn(store)
+            each.take_turn()
     return best
 
 
@@ -139,6 +147,9 @@ def _measure(bench: Bench, model: str) -> Row:
     with contextlib.ExitStack() as stack:
         store = stack.enter_context(diskvjp.open_store(bench.folder))
         options = {"store": store, "memory": workload.budget_bytes}
+        cold = options | {
+            "store": stack.enter_context(diskvjp.open_store(f"uncached://{bench.folder}"))
+        }
         forward = jax.jit(functools.partial(workload.loss, peers.plain)).lower(workload.params)
         ratios = []
         for _ in range(bench.rounds):
@@ -148,13 +159,14 @@ def _measure(bench: Bench, model: str) -> Row:
         entrants = [
             _entrant(workload, "forward", "", forward.compile()),
             _entrant(workload, "lax.scan", "", plain),
-            _entrant(workload, "diskvjp", describe(plan_for(workload, options)), mine),
+            _our_entrant(workload, "diskvjp", options, mine),
+            _our_entrant(workload, UNCACHED, cold, compile_gradient(workload, ours(cold))),
             *_checkpointing_peers(workload),
         ]
         if model == "wave" and bench.deepwave_python:
             deepwave = _deepwave(bench.deepwave_python, workload, bench.folder)
             entrants.append(stack.enter_context(deepwave))
-        best = _race(entrants, store, bench.rounds)
+        best = _race(entrants, bench.rounds)
     fields = ("setting", "seconds", "times", "temporary_bytes")
     return {
         "steps": workload.length,
@@ -182,7 +194,8 @@ def _beside(value: float, most: float | None) -> str:
 
 def _print_summary(rows: dict[str, Row]) -> None:
     print(f"\nJAX {jax.__version__}. In brackets, the most that each figure may be.\n")
-    columns = ["model", "steps", "time / forward run", "time / fastest peer", "fastest peer"]
+    columns = ["model", "steps", "time / forward run", "time / fastest peer"]
+    columns += ["the same, with no page cache", "fastest peer"]
     columns += ["compile time / lax.scan's", "XLA less cotangents, MiB"]
     print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     for model, row in rows.items():
@@ -193,6 +206,7 @@ def _print_summary(rows: dict[str, Row]) -> None:
             f"{row['steps']:,}",
             _beside(seconds["diskvjp"] / seconds["forward"], TARGETS[model].forward_runs),
             _beside(seconds["diskvjp"] / seconds[fastest], TARGETS[model].fastest_peer),
+            _beside(seconds[UNCACHED] / seconds[fastest], None),
             fastest,
             _beside(row["compile_ratio"], MOST_COMPILE_RATIO),
             _beside(row["budgeted_bytes"] / MIB, row["budget_bytes"] / MIB),

@@ -197,13 +197,3 @@ def disk_bytes_per_second(folder: str, size_bytes: float) -> tuple[float, float]
             rates.append(moved / (time.perf_counter() - start))
         os.close(descriptor)
     return rates[0], rates[1]
-
-
-def accelerator(bench: Bench) -> None:
-    import jax
-
-    tasks = {"diskvjp": OURS, "diskvjp, host memory": OURS | {"store": "memory://"}}
-    tasks |= {**SCAN, **IN_MEMORY, "pinned_host": {"method": "pinned_host"}}
-    print(f"\nRunning on {jax.devices()[0].device_kind}.")
-    for workload in ("wave", "flow"):
-        bench.race(f"{workload} on {jax.default_backend()}", workload, tasks)

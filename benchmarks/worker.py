@@ -34,8 +34,6 @@ def peer(workload: Workload, task: dict[str, Any], folder: str) -> tuple[peers.R
             return tuning.most_checkpoints(workload, peers.equinox_while)
         case "np.save":
             return peers.save_each_step(folder), ""
-        case "pinned_host":
-            return peers.pinned_host(workload.length), ""
     raise ValueError(f"Unknown method {task['method']!r}.")
 
 

@@ -77,8 +77,8 @@ def _wave(shape: tuple[int, ...], steps: int, budget_bytes: int) -> Workload:
     return Workload(step, start, jnp.full(shape, 0.2), jnp.asarray(wavelet), budget_bytes)
 
 
-def wave(steps: int) -> Workload:
-    return _wave((512, 512), steps, 64 * MIB)
+def wave(steps: int, shape: tuple[int, ...] = (512, 512)) -> Workload:
+    return _wave(shape, steps, 64 * MIB)
 
 
 def wave3d(steps: int) -> Workload:
@@ -86,9 +86,9 @@ def wave3d(steps: int) -> Workload:
     return _wave((128, 256, 256), steps, 12 * 64 * MIB)
 
 
-def flow(steps: int) -> Workload:
+def flow(steps: int, size: int = 128) -> Workload:
     """Pseudo-spectral Navier-Stokes in vorticity form, with RK4."""
-    size, dt = 128, 0.005
+    dt = 0.005 * min(1, (128 / size) ** 2)  # Or the viscosity would be unstable.
     kx = np.fft.fftfreq(size, 1 / size).astype(np.float32)[:, None]
     ky = np.fft.rfftfreq(size, 1 / size).astype(np.float32)[None]
     k2 = kx**2 + ky**2
@@ -214,9 +214,9 @@ def shallow(steps: int) -> Workload:
     return Workload(step, start, 0.02 * depth.T, jnp.zeros(steps), 32 * MIB, misfit)
 
 
-def lstm(steps: int) -> Workload:
+def lstm(steps: int, width: int = 192, batch: int = 32) -> Workload:
     """An LSTM over a long sequence: matrix products with shared weights."""
-    width, batch, inputs = 192, 32, 4
+    inputs = 4
 
     def step(weights: jax.Array, state: Any, x: jax.Array) -> Any:
         h, c = state
