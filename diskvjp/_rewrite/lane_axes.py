@@ -1,5 +1,6 @@
 """Finds where the inputs of a vmapped loop's body have their lanes, by following them back."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal
 from .._streams.ops import Rows, is_op
 from .._tracing import compat
 from .._tracing.compat import Kind
+from .._tracing.graph import fixpoint
 from .._tracing.primitives import REDUCTIONS
 from .axes import link_to, shape_of
 from .spans import MixesError, Span, StraddlesError, recipe_for
@@ -119,13 +121,14 @@ class _Search:
             carry = list(map(_merged, carry, before[split:]))
         if -1 in ys:
             raise MixesError
-        while True:
-            consts, inputs, xs = loop.group(
-                [*before[:split], *self.sources(loop.body.jaxpr, [*carry, *ys])]
-            )
-            if (more := list(map(_merged, carry, inputs))) == carry:
-                return [*consts, *carry, *shift(xs, 1)]
-            carry = more
+
+        @functools.cache  # Or nested loops would each double the search.
+        def inputs_for(carry: tuple[Any, ...]) -> tuple[Any, Any, Any]:
+            return loop.group([*before[:split], *self.sources(loop.body.jaxpr, [*carry, *ys])])
+
+        final = fixpoint(lambda axes: tuple(map(_merged, axes, inputs_for(axes)[1])), tuple(carry))
+        consts, _, xs = inputs_for(final)
+        return [*consts, *final, *shift(xs, 1)]
 
 
 def _through_primitive(eqn: JaxprEqn, which: int, axis: Any) -> Axes:

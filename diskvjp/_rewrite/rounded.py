@@ -6,14 +6,15 @@ of JAX where an `optimization_barrier` does not.
 """
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from .._tracing.trees import is_float
+
 
 def rounded(value: jax.Array) -> jax.Array:
-    return _rounded_p.bind(value) if jnp.issubdtype(value.dtype, jnp.inexact) else value
+    return _rounded_p.bind(value) if is_float(value) else value
 
 
 def _through_a_select(value: jax.Array) -> jax.Array:

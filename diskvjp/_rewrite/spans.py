@@ -1,7 +1,8 @@
 """How some rows of an equation's result follow from some rows of its operands.
 
 `axes` covers the equations that leave the time axis alone. Here are those that move along it:
-slices, concatenations, padding, reversal and reshapes; and those that count along it.
+slices, concatenations, padding, reversal and reshapes; and those that count along it. Each has one
+row in `_RULES`, for both directions: where time goes, and which rows a frame then needs.
 """
 
 import functools
@@ -83,7 +84,7 @@ def recipe_for(eqn: JaxprEqn, which: int, span: Span) -> Recipe:
         return Recipe(list(zip(eqn.invars, spans, strict=True)), make)
     if eqn.effects or (rule := _RULES.get(eqn.primitive.name)) is None:
         raise MixesError
-    return rule(eqn, which, span)
+    return rule.recipe(eqn, which, span)
 
 
 def _narrowed(eqn: JaxprEqn, args: Sequence[Any], changes: dict[str, Any]) -> jax.Array:
@@ -96,36 +97,12 @@ def _narrowed(eqn: JaxprEqn, args: Sequence[Any], changes: dict[str, Any]) -> ja
 
 def tiling_after(eqn: JaxprEqn, operand: int, which: int, tiling: Tiling) -> Tiling | None:
     """Return the tiling of result number `which`, given that of one operand."""
-    axis, width, phase = tiling
     for link in links_of(eqn):
-        if link.operands[operand] == axis:
+        if link.operands[operand] == tiling.axis:
             return tiling._replace(axis=link.result)
-    name, params, shape = eqn.primitive.name, eqn.params, shape_of(eqn.invars[operand])
-    if name == "concatenate":
-        phase += sum(shape_of(var)[axis] for var in eqn.invars[:operand])
-    elif name == "pad":
-        phase += params["padding_config"][axis][0]
-    elif name == "split":
-        phase -= sum(params["sizes"][:which])
-    elif name == "rev":
-        phase = shape[axis] - phase
-    elif name == "slice":
-        step = params["strides"][axis] if params["strides"] else 1
-        phase = -((params["start_indices"][axis] - phase) % -width // step)
-        width //= math.gcd(width, step)
-    elif name == "reshape":
-        out = shape_of(eqn.outvars[0])
-        if (to := _matching_axis(shape, axis, out)) is None:
-            return None
-        row, out_row = math.prod(shape[axis + 1 :]), math.prod(out[to + 1 :])
-        axis, width, phase = (
-            to,
-            math.lcm(width * row, out_row) // out_row,
-            -(-phase * row // out_row),
-        )
-    else:
-        return None
-    return Tiling(axis, width, phase % width)
+    rule = _RULES.get(eqn.primitive.name)
+    after = rule.tiling(eqn, operand, which, tiling) if rule and rule.tiling else None
+    return after and after._replace(phase=after.phase % after.width)
 
 
 def _slice(eqn: JaxprEqn, _: int, span: Span) -> Recipe:
@@ -140,9 +117,20 @@ def _slice(eqn: JaxprEqn, _: int, span: Span) -> Recipe:
     return Recipe([(eqn.invars[0], source)], lambda _, x: compat.bind(eqn, [x], **changes)[0])
 
 
+def _after_slice(eqn: JaxprEqn, _operand: int, _which: int, tiling: Tiling) -> Tiling:
+    (axis, width, phase), params = tiling, eqn.params
+    step = params["strides"][axis] if params["strides"] else 1
+    phase = -((params["start_indices"][axis] - phase) % -width // step)
+    return Tiling(axis, width // math.gcd(width, step), phase)
+
+
 def _split(eqn: JaxprEqn, which: int, span: Span) -> Recipe:
     start = span.start + int(sum(eqn.params["sizes"][:which]))
     return Recipe([(eqn.invars[0], span._replace(start=start))], lambda _, x: x)
+
+
+def _after_split(eqn: JaxprEqn, _operand: int, which: int, tiling: Tiling) -> Tiling:
+    return tiling._replace(phase=tiling.phase - sum(eqn.params["sizes"][:which]))
 
 
 def _rev(eqn: JaxprEqn, _: int, span: Span) -> Recipe:
@@ -151,10 +139,19 @@ def _rev(eqn: JaxprEqn, _: int, span: Span) -> Recipe:
     return Recipe([(eqn.invars[0], source)], lambda _, x: compat.bind(eqn, [x])[0])
 
 
+def _after_rev(eqn: JaxprEqn, _operand: int, _which: int, tiling: Tiling) -> Tiling:
+    return tiling._replace(phase=shape_of(eqn.invars[0])[tiling.axis] - tiling.phase)
+
+
 def _concatenate(eqn: JaxprEqn, _: int, span: Span) -> Recipe:
     parts = _overlaps(span, [shape_of(var)[span.axis] for var in eqn.invars])
     operands = [(eqn.invars[at], part) for at, part in parts.items()]
     return Recipe(operands, lambda _, *frames: lax.concatenate(frames, span.axis))
+
+
+def _after_concatenate(eqn: JaxprEqn, operand: int, _which: int, tiling: Tiling) -> Tiling:
+    before = sum(shape_of(var)[tiling.axis] for var in eqn.invars[:operand])
+    return tiling._replace(phase=tiling.phase + before)
 
 
 def _pad(eqn: JaxprEqn, _: int, span: Span) -> Recipe:
@@ -170,6 +167,10 @@ def _pad(eqn: JaxprEqn, _: int, span: Span) -> Recipe:
     config = replaced(config, span.axis, (low, high, 0))
     make = lambda _, *args: compat.bind(eqn, args, padding_config=config)[0]
     return Recipe([(operand, parts[1]), (value, None)], make)
+
+
+def _after_pad(eqn: JaxprEqn, _operand: int, _which: int, tiling: Tiling) -> Tiling:
+    return tiling._replace(phase=tiling.phase + eqn.params["padding_config"][tiling.axis][0])
 
 
 def _overlaps(span: Span, sizes: Sequence[int]) -> dict[int, Span]:
@@ -207,6 +208,15 @@ def _reshape(eqn: JaxprEqn, _: int, span: Span) -> Recipe:
         return compat.bind(eqn, [x], new_sizes=replaced(out, span.axis, span.width))[0]
 
     return Recipe([(eqn.invars[0], source)], make)
+
+
+def _after_reshape(eqn: JaxprEqn, _operand: int, _which: int, tiling: Tiling) -> Tiling | None:
+    shape, out = shape_of(eqn.invars[0]), shape_of(eqn.outvars[0])
+    if (axis := _matching_axis(shape, tiling.axis, out)) is None:
+        return None
+    row, out_row = math.prod(shape[tiling.axis + 1 :]), math.prod(out[axis + 1 :])
+    width = math.lcm(tiling.width * row, out_row) // out_row
+    return Tiling(axis, width, -(-tiling.phase * row // out_row))
 
 
 def _matching_axis(shape: Sequence[int], axis: int, other: Sequence[int]) -> int | None:
@@ -266,14 +276,22 @@ def _draws_as_jax_does() -> bool:
         return bool(jax.jit(agree)())
 
 
-_RULES: dict[str, Callable[[JaxprEqn, int, Span], Recipe]] = {
-    "slice": _slice,
-    "split": _split,
-    "rev": _rev,
-    "concatenate": _concatenate,
-    "pad": _pad,
-    "reshape": _reshape,
-    "iota": _iota,
-    "random_bits": _random,
-    "random_split": _random,
+class _Rule(NamedTuple):
+    """As `recipe_for`, and as `tiling_after` if an operand can have the time axis."""
+
+    recipe: Callable[[JaxprEqn, int, Span], Recipe]
+    tiling: Callable[[JaxprEqn, int, int, Tiling], Tiling | None] | None = None
+
+
+# Equations that hold code are in `frames` and `trajectory`, which follow time through that code.
+_RULES = {
+    "slice": _Rule(_slice, _after_slice),
+    "split": _Rule(_split, _after_split),
+    "rev": _Rule(_rev, _after_rev),
+    "concatenate": _Rule(_concatenate, _after_concatenate),
+    "pad": _Rule(_pad, _after_pad),
+    "reshape": _Rule(_reshape, _after_reshape),
+    "iota": _Rule(_iota),
+    "random_bits": _Rule(_random),
+    "random_split": _Rule(_random),
 }

@@ -15,7 +15,7 @@ from .._tracing.graph import making, upstream
 from .._tracing.interpreter import Values
 from .._tracing.jaxprs import variables
 from .._tracing.staged import Staged, stage
-from .._tracing.trees import Tree
+from .._tracing.trees import Tree, is_float
 from .frames import Framer, Frames, readers_of
 from .precision import RunningSum, draw, widened
 from .spans import Span
@@ -55,9 +55,9 @@ class FrameReader:
             if isinstance(leaf.var, Literal) or leaf.var in stacks:
                 continue
             reads = repeats(leaf) if leaf.span else loop.length
-            is_float = jnp.issubdtype(leaf.var.aval.dtype, jnp.inexact)
+            is_shared = reads > 1 and is_float(leaf.var.aval)
             # The constants of the user's own `lax.map` keep its arithmetic.
-            if reads > 1 and is_float and readers != {"scan"} and not framer.is_view(leaf.var):
+            if is_shared and readers != {"scan"} and not framer.is_view(leaf.var):
                 self._widened[leaf] = array = jnp.asarray(widened(values[leaf.var]))
                 if self._needs_running_sum(leaf, readers):
                     self.sums[leaf.serial] = RunningSum(array, array)

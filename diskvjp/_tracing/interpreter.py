@@ -5,12 +5,11 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
 from . import compat
 from .staged import Staged, stage
-from .trees import Tree, fill, keep, tangent_types
+from .trees import Tree, fill, is_float, keep, tangent_types
 
 Rule = Callable[[JaxprEqn, list[Any]], Sequence[Any]]
 
@@ -56,7 +55,7 @@ def retrace(function: Staged, rule: Rule) -> Staged:
 def jvp_of(eqn: JaxprEqn) -> Staged:
     """Return `(args, tangents) -> (results, tangents)`, with a tangent for each inexact operand."""
     types: Any = tuple(var.aval for var in eqn.invars)
-    moving = tuple(jnp.issubdtype(aval.dtype, jnp.inexact) or None for aval in types)
+    moving = tuple(is_float(aval) or None for aval in types)
 
     def pushed(args: Tree, tangents: Tree) -> Tree:
         function = lambda some: compat.bind(eqn, fill(some, args))

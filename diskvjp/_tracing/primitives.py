@@ -36,6 +36,18 @@ SELECTIONS = frozenset(["reduce_max", "reduce_min", "cummax", "cummin", "sort", 
 FUSIBLE = ELEMENTWISE | MOVES | {"gather"}
 """XLA computes these where they are read, and keeps no array for them."""
 
+READ_IN_PLACE = FUSIBLE | REDUCTIONS | {"optimization_barrier", "dynamic_update_slice"}
+"""XLA needs no array for an operand of these."""
+
+LINEAR = (MOVES - {"iota"}) | frozenset(
+    """
+    add add_any sub neg reduce_sum cumsum fft real imag complex conj convert_element_type select_n
+    gather scatter scatter-add scatter-sub dynamic_update_slice reduce_window_sum ppermute psum
+    psum_invariant all_gather all_to_all sharding_constraint reshard device_put optimization_barrier
+    """.split()  # noqa: SIM905
+)
+"""They are linear in all their float operands together, so their derivatives keep no floats."""
+
 DRAW, PASS, SETTLE, ADVANCE = "diskvjp_draw", "diskvjp_pass", "diskvjp_settle", "diskvjp_advance"
 """Ours, for running sums."""
 
