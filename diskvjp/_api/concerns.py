@@ -8,10 +8,12 @@ from typing import NamedTuple
 from jax.extend.core import Jaxpr
 
 from .._rewrite.choice import Decision
-from .._rewrite.growth import RETURNED, growing_arrays
+from .._rewrite.growth import ANOTHER_LOOP, RETURNED, Growth, Role, growths_in
 from .._rewrite.weights import total_weight
 from .._sizes import format_size
 from .._tracing import compat
+from .._tracing.compat import Kind
+from .._tracing.primitives import REDUCTIONS
 from .._tracing.staged import Staged
 
 _logger = logging.getLogger("diskvjp")
@@ -55,8 +57,8 @@ class Concerns:
             if each.is_missed:
                 size = f"JAX may keep about {format_size(each.weight)} in memory for its gradient"
                 message = f"leaves {_describe(each)}, since {each.reason}. {size}."
-                yield _Concern(compat.source_of(each.eqn), each.weight, message)
-        if not any(each.taken or each.is_missed for each in decisions):
+                yield _Concern(compat.user_line_of(each.eqn), each.weight, message)
+        if not any(each.taken or each.is_missed or each.is_spared for each in decisions):
             weight = total_weight(jaxpr)
             yield _Concern(
                 "",
@@ -79,18 +81,51 @@ class Concerns:
 
 
 def _arrays_left(jaxpr: Jaxpr, budget: int) -> Iterator[_Concern]:
-    for array in sorted(growing_arrays(jaxpr), key=lambda array: -array.size_bytes):
-        if array.size_bytes > min(_NOTABLE_BYTES, _NOTABLE_SHARE * budget):
-            advice = (
-                "Wrap the whole loss, so that the trajectory is reduced within it."
-                if array.operation == RETURNED
-                else "Reduce each frame first, say to its sensors, or keep fewer frames."
-            )
-            message = f"cannot keep memory flat: an array of {array}. {advice}"
-            yield _Concern(array.source, array.size_bytes, message)
+    for growth in growths_in(jaxpr):
+        sizes = [each.size_bytes for each in (growth.array, *growth.others)]
+        if max(sizes) > min(_NOTABLE_BYTES, _NOTABLE_SHARE * budget):
+            message = f"cannot keep memory flat: an array of {growth.array}."
+            if growth.others:
+                message += f" With those that come with it, it may take {format_size(sum(sizes))}."
+            yield _Concern(growth.array.source, sum(sizes), f"{message} {_advice_on(growth)}")
+
+
+def _advice_on(growth: Growth) -> str:
+    operation = growth.array.operation
+    if growth.role is Role.INPUT:
+        return (
+            "A loop reads it. Compute each step's part within the step, or make it beforehand and "
+            "pass it as a diskvjp.stream."
+        )
+    if operation == RETURNED:
+        return "Wrap the whole loss, so that the trajectory is reduced within it."
+    if growth.role is Role.BUFFER:
+        return (
+            "A loop fills it bit by bit. Save fewer or smaller values: with Diffrax, give SaveAt "
+            "an fn that reduces each state."
+        )
+    if operation == ANOTHER_LOOP:
+        return (
+            "It would go to the store, but not with resume or sample_every, on several devices, "
+            "for forward mode or a second derivative, or if it is over a quarter of max_bytes. "
+            "Otherwise, do the second loop's work in the first one's step, or pass it less."
+        )
+    if operation in (Kind.CUSTOM_VJP.value, Kind.CUSTOM_JVP.value):
+        return "Apply that rule to one frame within the step, or write the function without it."
+    if operation in REDUCTIONS:
+        return (
+            "Its frames meet others that are far away in time, or a result of them all. Keep that "
+            "result in the loop's carry, or compute it beforehand and pass it in."
+        )
+    if operation == "gather":
+        return "Pick single points in one indexing, by indices that the loop does not decide."
+    return (
+        "That needs all frames at once. Give it fewer values of each frame, such as those at the "
+        "sensors, or fewer frames."
+    )
 
 
 def _describe(decision: Decision) -> str:
     length = compat.length_of(decision.eqn)
     loop = f"a scan of {length:,} steps" if isinstance(length, int) else "a while loop"
-    return f"{loop} at {compat.source_of(decision.eqn)}"
+    return f"{loop} at {compat.user_line_of(decision.eqn)}"

@@ -13,6 +13,7 @@ from jax.tree_util import keystr
 from .._tracing.interpreter import staged_of
 from .._tracing.jaxprs import part_of
 from .._tracing.staged import Staged
+from .._tracing.trees import is_float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,16 +21,21 @@ class Loss:
     """A function with its arguments. Leaves that are neither `primals` nor `data` are static.
 
     Attributes:
-        function: From `(primals, data)` to the loss and the arrays among the auxiliary results.
+        arguments: From `(primals, data)` to the user's arguments.
+        results: From those to the loss and the arrays among the auxiliary results.
         primals: The leaves that are differentiated.
         names: Where each of those lies, as `"args[0]['rate']"`.
         data: The other arrays.
     """
 
-    function: Callable[[Sequence[Any], Sequence[Any]], tuple[Any, list[Any]]]
+    arguments: Callable[[Sequence[Any], Sequence[Any]], tuple[Any, ...]]
+    results: Callable[..., tuple[Any, list[Any]]]
     primals: list[Any]
     names: list[str]
     data: list[Any]
+
+    def function(self, primals: Sequence[Any], data: Sequence[Any]) -> tuple[Any, list[Any]]:
+        return self.results(*self.arguments(primals, data))
 
     def trace(self) -> ClosedJaxpr:
         """Return a jaxpr from the primals and the data to the loss and the auxiliary arrays."""
@@ -62,11 +68,13 @@ def loss_of(caller: str, fun: Any, args: tuple[Any, ...], argnums: Any = 0) -> L
         )
     data = [at for at, leaf in enumerate(leaves) if _is_array(leaf) and at not in primals]
 
-    def function(primal_arrays: Sequence[Any], data_arrays: Sequence[Any]) -> tuple[Any, list[Any]]:
+    def arguments(primal_arrays: Sequence[Any], data_arrays: Sequence[Any]) -> tuple[Any, ...]:
         given = dict(zip([*primals, *data], [*primal_arrays, *data_arrays], strict=True))
-        result = fun(
-            *jax.tree.unflatten(structure, [given.get(at, leaf) for at, leaf in enumerate(leaves)])
-        )
+        all_leaves = [given.get(at, leaf) for at, leaf in enumerate(leaves)]
+        return jax.tree.unflatten(structure, all_leaves)
+
+    def results(*args: Any) -> tuple[Any, list[Any]]:
+        result = fun(*args)
         value, aux = (
             result if isinstance(result, tuple | list) and len(result) == 2 else (result, ())
         )
@@ -79,7 +87,8 @@ def loss_of(caller: str, fun: Any, args: tuple[Any, ...], argnums: Any = 0) -> L
         return value, [leaf for leaf in jax.tree.leaves(aux) if isinstance(leaf, jax.Array)]
 
     names = [f"args{keystr(paths[at])}" for at in primals]
-    return Loss(function, [leaves[at] for at in primals], names, [leaves[at] for at in data])
+    pick = lambda places: [leaves[at] for at in places]
+    return Loss(arguments, results, pick(primals), names, pick(data))
 
 
 def _positions(caller: str, argnums: Any, args: tuple[Any, ...]) -> set[int]:
@@ -102,7 +111,7 @@ def _is_array(leaf: Any) -> bool:
 
 def _is_float(leaf: Any) -> bool:
     if _is_array(leaf):
-        return jnp.issubdtype(leaf.dtype, jnp.inexact)
+        return is_float(leaf)
     return isinstance(leaf, float | complex)
 
 

@@ -9,13 +9,12 @@ outer loop counts what the inner one uses.
 """
 
 import dataclasses
-import weakref
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from .._ad.convert import disk_equation, is_loop
+from .._ad.convert import disk_equation, is_loop, loop_in
 from .._ad.linearity import has_marks
 from .._loop.options import Options
 from .._planner import DEFAULT_MEMORY_BYTES
@@ -23,7 +22,7 @@ from .._sizes import format_size
 from .._streams.ops import moves_frames
 from .._tracing import compat
 from .._tracing.compat import Kind
-from .._tracing.jaxprs import inner_jaxprs, map_equations
+from .._tracing.jaxprs import all_equations, inner_jaxprs, map_equations
 from .frames import is_moved_rule
 from .weights import (
     CONTAINERS,
@@ -35,6 +34,7 @@ from .weights import (
     scans_in,
     total_weight,
     weight_of,
+    weight_under,
 )
 
 # A loop matters if it has this share of the heaviest loop's weight, or of the memory budget.
@@ -42,18 +42,23 @@ _SHARE_OF_HEAVIEST = 0.1
 _SHARE_OF_BUDGET = 0.25
 _LEAST_SHARE = 0.5
 
-# By a loop's body, which stays the same object when the program is traced again.
-_reasons_to_leave: weakref.WeakKeyDictionary[Jaxpr, str] = weakref.WeakKeyDictionary()
+_LONGER_WITHIN = "a longer loop within it has most of its residuals"
 
 
 class Decision(NamedTuple):
-    """What became of a loop. It `is_missed` if it matters and could not be taken."""
+    """What became of a loop.
+
+    Attributes:
+        is_missed: It matters, and could not be taken.
+        is_spared: It would matter, but the rule around it keeps little.
+    """
 
     eqn: JaxprEqn
     taken: bool
     reason: str
     weight: float
     is_missed: bool = False
+    is_spared: bool = False
 
 
 def take_loops(jaxpr: Jaxpr, options: Options) -> tuple[Jaxpr, list[Decision]]:
@@ -67,14 +72,23 @@ def take_loops(jaxpr: Jaxpr, options: Options) -> tuple[Jaxpr, list[Decision]]:
     return rewritten, chooser.decisions
 
 
-def reason_left(eqn: JaxprEqn) -> str | None:
-    """Return why `offload` left a loop, if it has seen it."""
-    return next(filter(None, map(_reasons_to_leave.get, inner_jaxprs(eqn))), None)
-
-
-def _left(eqn: JaxprEqn, reason: str) -> JaxprEqn:
-    _reasons_to_leave.update(dict.fromkeys(inner_jaxprs(eqn), reason))
-    return eqn
+def reason_left(eqn: JaxprEqn, cover: JaxprEqn | None) -> str:
+    """Return why a loop that `offload` has seen, perhaps under a `cover`, is still JAX's."""
+    if cover is not None:
+        kind = compat.kind_of(cover)
+        return (
+            f"it lies under a {cover.primitive.name if kind is Kind.OTHER else kind.value}, whose "
+            "own rule decides its memory"
+        )
+    if obstacle := obstacle_to(eqn):
+        return obstacle
+    if not inexact_bytes(eqn.outvars):
+        return "it has no floating-point results"
+    if not is_candidate(eqn):
+        return "it has no steps, or a symbolic number of them"
+    if any(loop_in(each) for body in inner_jaxprs(eqn) for each in all_equations(body)):
+        return _LONGER_WITHIN
+    return "its residuals are little beside the budget, and beside those of the heaviest loop"
 
 
 def _own_step(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
@@ -106,7 +120,7 @@ class _Place(NamedTuple):
     options: Options
     repeats: float = 1
     within_taken: bool = False
-    cover: str | None = None
+    cover: JaxprEqn | None = None
 
 
 @dataclasses.dataclass
@@ -124,9 +138,8 @@ class _Chooser:
             return self._loop(eqn, place)
         if kind in CONTAINERS:
             return compat.map_inner_jaxprs(eqn, lambda inner: self.rewrite(inner, place))
-        name = eqn.primitive.name if kind is Kind.OTHER else kind.value
         for inner in inner_jaxprs(eqn):
-            self.rewrite(inner, place._replace(cover=place.cover or name))
+            self.rewrite(inner, place._replace(cover=place.cover or eqn))
         return eqn
 
     def _loop(self, eqn: JaxprEqn, place: _Place) -> JaxprEqn:
@@ -137,12 +150,12 @@ class _Chooser:
             inner_options = dataclasses.replace(options, memory_share=options.memory_share / 2)
             inside = _Place(inner_options, 1, True)
         elif place.cover or compat.as_loop(eqn) is None:
-            return _left(eqn, decision.reason)
+            return eqn
         else:
             inside = place._replace(repeats=place.repeats * (compat.length_of(eqn) or 1))
         eqn = compat.map_inner_jaxprs(eqn, lambda inner: self.rewrite(inner, inside))
         if not decision.taken:
-            return _left(eqn, decision.reason)
+            return eqn
         # Substeps may be time steps, which must not be sampled more coarsely than was asked.
         every = options.sample_every and max(1, options.sample_every // _substeps(decision.eqn))
         return disk_equation(
@@ -155,12 +168,14 @@ class _Chooser:
         is_minor = place.within_taken or weight < _SHARE_OF_HEAVIEST * self.heaviest
         size = f"its residuals come to about {format_size(weight)}"
         if place.cover:
-            reason = (
-                f"it lies under a {place.cover}, whose own rule decides its memory; wrap the "
-                "function that the rule differentiates"
-            )
-            is_heavy = length is not None and weight_of(eqn) > too_much
-            return Decision(eqn, False, reason, weight, is_heavy)
+            reason = reason_left(eqn, place.cover)
+            if length is None or weight_of(eqn) <= too_much:
+                return Decision(eqn, False, reason, weight)
+            kept = weight_under(place.cover, eqn)
+            if kept <= too_much:
+                return Decision(eqn, False, reason, place.repeats * kept, is_spared=True)
+            reason += "; wrap the function that the rule differentiates"
+            return Decision(eqn, False, reason, place.repeats * kept, is_missed=True)
         is_long = not place.within_taken or (length or 0) >= FEWEST_INNER_STEPS
         if any(map(has_marks, inner_jaxprs(eqn))) and not obstacle_to(eqn):
             return Decision(eqn, True, "sample_every applies to it", weight)
@@ -173,10 +188,9 @@ class _Chooser:
             return Decision(eqn, True, "a custom_jvp was moved into it", weight)
         if length is not None and weight <= too_much and is_minor:
             return Decision(eqn, False, f"{size}, which is little", weight)
-        if obstacle := obstacle_to(eqn):
-            return Decision(eqn, False, obstacle, weight, length is not None)
-        if not is_candidate(eqn):
-            return Decision(eqn, False, "it has no steps, or a symbolic number of them", weight)
+        if (obstacle := obstacle_to(eqn)) or not is_candidate(eqn):
+            is_missed = obstacle is not None and length is not None
+            return Decision(eqn, False, reason_left(eqn, None), weight, is_missed)
         if length is None:
             return Decision(eqn, True, "reverse mode cannot pass it otherwise", weight)
         scans = (each for body in inner_jaxprs(eqn) for each in scans_in(body))
@@ -184,6 +198,5 @@ class _Chooser:
         if inner is not None and compat.length_of(inner) > length and not obstacle_to(inner):
             rest = weight - place.repeats * length * (weight_of(inner) - carry_bytes(inner))
             if rest <= min(too_much, weight / 2):
-                reason = "a longer loop within it has most of its residuals"
-                return Decision(eqn, False, reason, weight)
+                return Decision(eqn, False, _LONGER_WITHIN, weight)
         return Decision(eqn, True, size, weight)

@@ -1,18 +1,26 @@
-"""Which loops can be taken, and their *weight*: what JAX would keep, judged by shapes."""
+"""Which loops can be taken, and their *weight*: what JAX would keep, judged by shapes.
 
+This is the one estimate of residuals before there is a derivative, and `growth` uses it too. Only
+at compile time can `_plan/footprint.py` measure a step's true derivative, lanes and all.
+"""
+
+import contextlib
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 from jax.extend.core import Jaxpr, JaxprEqn
 
 from .._ad.convert import is_loop
 from .._tracing import compat
 from .._tracing.compat import Kind
 from .._tracing.graph import producers
-from .._tracing.jaxprs import inner_jaxprs, op_of, uses_refs, variables
-from .._tracing.primitives import ADVANCE, DRAW, MOVES, PASS, PICK, SETTLE
+from .._tracing.jaxprs import all_equations, inner_jaxprs, op_of, uses_refs, variables
+from .._tracing.primitives import ADVANCE, DRAW, LINEAR, PASS, PICK, SETTLE
+from .._tracing.staged import stage
 from .._tracing.traits import is_repeatable
-from .._tracing.trees import is_float, size_bytes
+from .._tracing.trees import Tree, fill, is_float, keep, size_bytes
 
 CONTAINERS = (Kind.CALL, Kind.CHECKPOINT, Kind.COND, Kind.SHARD_MAP)
 """What is differentiated by differentiating the jaxprs in it."""
@@ -20,11 +28,7 @@ CONTAINERS = (Kind.CALL, Kind.CHECKPOINT, Kind.COND, Kind.SHARD_MAP)
 FEWEST_INNER_STEPS = 32
 """Within another loop, a scan with fewer steps counts as short."""
 
-_KEEP_NO_RESIDUALS = MOVES | {
-    *("add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "fft", "real", "imag", "complex"),
-    *("convert_element_type", "dynamic_update_slice", "gather", "scatter-add", "select_n"),
-    *("ppermute", ADVANCE, DRAW, PASS, PICK, SETTLE),
-}
+_KEEP_NO_RESIDUALS = LINEAR | {"iota", ADVANCE, DRAW, PASS, PICK, SETTLE}
 
 
 def obstacle_to(eqn: JaxprEqn) -> str | None:
@@ -67,6 +71,31 @@ def weight_of(eqn: JaxprEqn) -> float:
     if eqn.primitive.name in _KEEP_NO_RESIDUALS:
         return 0
     return inexact_bytes(eqn.outvars)
+
+
+def weight_under(cover: JaxprEqn, loop: JaxprEqn) -> float:
+    """Return a scan's weight, where an equation around it has a derivative of its own.
+
+    That derivative may keep anything from nothing to all, so it is traced, and its stacks counted.
+    """
+    types = tuple(var.aval for var in cover.invars)
+    first = compat.closed_over(cover)
+    nonzero = tuple((at >= first and is_float(aval)) or None for at, aval in enumerate(types))
+
+    def gradient(args: Tree) -> Tree:
+        def floats(some: Tree) -> list[jax.Array]:
+            return list(filter(is_float, compat.bind(cover, fill(some, args))))
+
+        results, pullback = jax.vjp(floats, keep(args, nonzero))
+        return pullback(results)
+
+    # Such a rule's residuals depend on which tangents are zero, and JAX remembers only the latest.
+    if not compat.has_symbolic_zeros(cover):
+        with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+            eqns = all_equations(stage(gradient, types).without_dead_code().jaxpr)
+            stacks = (eqn.outvars[each.carry :] for eqn in eqns if (each := compat.as_loop(eqn)))
+            return size_bytes([var.aval for stack in stacks for var in stack])
+    return weight_of(loop)
 
 
 def total_weight(jaxpr: Jaxpr) -> float:

@@ -1,5 +1,6 @@
 """`offload` warns once of memory that grows, and again when there is much more of it."""
 
+import re
 import warnings
 
 import jax
@@ -44,3 +45,19 @@ def test_each_warning_is_repeated_for_a_much_larger_size(loss, message, store):
             jax.eval_shape(lambda u, size=size: flat(u, size), jnp.ones(64))
             counts.append(sum(message in str(each.message) for each in caught))
     assert counts == [1, 1, 2, 2]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("stacks", [False, True])
+def test_the_budget_that_is_advised_is_enough(stacks, store):
+    """A loop gets only a share of it. If a pass has changed the loop, too little is no error."""
+
+    def lower(memory):
+        loss = lambda u: (frames(u, 99) if stacks else last(u)).sum() + wide(u, 9)
+        jax.jit(jax.grad(diskvjp.offload(loss, store=store, memory=memory))).lower(jnp.ones(4096))
+
+    last = lambda u: lax.scan(lambda u, _: (jnp.sin(u), None), u, length=99)[0]
+    with pytest.raises(RuntimeWarning if stacks else ValueError) as error:
+        lower("10kB")
+    assert stacks or "memory is 9.8 KiB" in str(error.value)
+    lower(int(re.search(r"Pass memory=(\d+)", str(error.value))[1]))
