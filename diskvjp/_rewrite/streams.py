@@ -24,12 +24,13 @@ from .._streams.handles import AxisCut
 from .._streams.ops import Put, Whole, is_op, needs_whole
 from .._streams.views import View, is_view, saturated, scan_over_views
 from .._tracing import compat
-from .._tracing.compat import Kind
+from .._tracing.compat import Kind, shard_maps
 from .._tracing.interpreter import Values, flattened, interpret, staged_of
 from .._tracing.jaxprs import all_equations, op_of, variables
 from .._tracing.staged import Staged, stage
 from .._tracing.trees import Tree, mask_of
 from .axes import replaced, shape_of
+from .shard_maps import apply_to_views, with_writes_inside
 from .trajectory import LONGEST_SHIFT
 
 
@@ -42,6 +43,7 @@ def uses_streams(jaxpr: Jaxpr) -> bool:
 
 
 def localized(function: Staged, in_loop: bool) -> Staged:
+    function = with_writes_inside(function)
     return _with_regions(_Follower(False, in_loop).over(function), in_loop)
 
 
@@ -110,10 +112,18 @@ class _Follower:
 
     def _rule(self) -> Any:
         arrays: dict[int, tuple[View, jax.Array]] = {}
+        placed: dict[Any, View] = {}  # A `shard_map` takes such a view where it lies.
 
         def rule(eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
             if is_op(Whole, eqn):
                 return [_view_of(eqn, args)]
+            if shard_maps.only_places(eqn) and is_view(args[0]):
+                placed[eqn.outvars[0]] = args[0]
+            elif compat.kind_of(eqn) is Kind.SHARD_MAP:
+                args = [
+                    placed.get(var, arg) if isinstance(var, Var) else arg
+                    for var, arg in zip(eqn.invars, args, strict=True)
+                ]
             for at, arg in enumerate(args):
                 if is_view(arg) and _is_ignored(eqn, at, has_tangent=arg.tie is not None):
                     args[at] = jnp.zeros(arg.shape, arg.dtype)
@@ -154,6 +164,8 @@ class _Follower:
         if kind is Kind.CALL and (body := compat.body_of(eqn)):
             return self._call(ClosedJaxpr(compat.as_called(body.jaxpr, eqn), body.consts), *args)
         inside = dataclasses.replace(self, in_loop=self.in_loop or loop is not None)._inside
+        if kind is Kind.SHARD_MAP:
+            return apply_to_views(eqn, args, inside)
         if loop is None or loop.cond is not None:
             return compat.rebuild(eqn, args, inside)
         consts, init, xs = loop.group(args)
@@ -238,6 +250,8 @@ def follows(eqn: JaxprEqn, at: int, in_loop: bool) -> bool:
         return not consts <= at < consts + carry
     if loop := compat.as_loop(eqn):
         return not loop.consts <= at < loop.consts + loop.carry
+    if kind is Kind.SHARD_MAP:
+        return True
     if kind is Kind.COND:
         return eqn.params.get("branches_platforms") is None
     if kind in (Kind.CALL, Kind.CHECKPOINT):
@@ -301,6 +315,10 @@ def _rev(_eqn: JaxprEqn, _: bool, view: View) -> View:
     return view.part(np.int32(view.shape[0] - 1), -1, view.shape[0])
 
 
+def _pvary(eqn: JaxprEqn, _: bool, view: View) -> View:
+    return view.varying(eqn.params["axes"])
+
+
 def _gather(eqn: JaxprEqn, _: bool, view: View, indices: jax.Array) -> jax.Array:
     """Read the rows of each index, one after another, and gather from those."""
     column, width = (
@@ -323,4 +341,5 @@ _SLICERS: dict[str, Any] = {
     "dynamic_slice": _dynamic_slice,
     "rev": _rev,
     "gather": _gather,
+    "pvary": _pvary,
 }

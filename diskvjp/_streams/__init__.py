@@ -10,6 +10,7 @@
 | `spills`, `scratch` | a trajectory that is streamed from the store; on the host, its array |
 | `sources`, `cursors` | on the host: which array and region a key names, and reading it ahead |
 | `targets` | on the host: writing behind the computation |
+| `division` | which part each device reads or writes |
 | `limits` | how long each may wait, and how much it may hold |
 | `arrays` | any array of the user's: one lock, retries, exact conversion, blocks of whole chunks |
 | `libraries` | all that is particular to NumPy, Zarr, h5py, netCDF4, xarray, dask or TensorStore |

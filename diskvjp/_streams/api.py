@@ -14,8 +14,9 @@ from .._store import before_flush
 from . import libraries
 from .arrays import Array
 from .dimensions import time_axis, time_dimension
+from .division import infer_names
 from .limits import limits_in_force
-from .ops import Put, check_devices, writing_traits
+from .ops import Put, writing_traits
 from .sources import Source
 from .standin import Origin, Stream, origin_of, replace_streams, streams_as_arrays, whole_stream
 from .targets import Target, drain, has_writers
@@ -87,27 +88,24 @@ def write_stream(target: Any, values: Any) -> None:
     Args:
         target: An array of Zarr, h5py, netCDF4 or TensorStore, or a NumPy memmap or array. Close
             over it.
-        values: An array.
+        values: An array, sharded in any way. Under `shard_map`, they are one device's part.
 
     Raises:
         TypeError: `target` is no such array, would not really be written, as with dask or xarray,
             or cannot hold the values' dtype.
-        ValueError: The shapes differ, or `target` is read-only or closed.
+        ValueError: The shapes differ, or `target` is read-only or closed, or two processes would
+            write to one chunk.
     """
     array, values = _as_target(target, "write_stream"), jnp.asarray(values)
-    if array.shape != values.shape or not values.ndim:
-        raise ValueError(
-            f"write_stream needs values with a time axis and a target of their shape, which is "
-            f"{values.shape}, but the target is {array.name}. It is never resized."
-        )
+    manual_names = infer_names(array, values)
     held = array.stored_dtype
     plain = np.float32 if jnp.issubdtype(values.dtype, jnp.floating) else values.dtype
     if values.dtype != held and not np.can_cast(plain, held, "same_kind"):
         raise TypeError(f"write_stream's target, {array.name}, holds {held}, not {values.dtype}.")
     if reason := array.why_unwritable():
         raise ValueError(f"write_stream's target, {array.name}, {reason}.")
-    check_devices(values)
-    Put(Target(array), limits_in_force(), writing_traits(), is_whole=True)(values)
+    put = Put(Target(array), limits_in_force(), writing_traits(), is_whole=True)
+    put.within(manual_names).write(values)
 
 
 def advice_on(leaf: Any) -> str | None:

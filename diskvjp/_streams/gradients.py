@@ -24,6 +24,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr, get_opaque_trace_state
 
+from .._bridge.marks import retype
 from .._bridge.record import RecordType
 from .._bridge.shards import Shards
 from .._tracing.jaxprs import all_equations, op_of
@@ -31,6 +32,14 @@ from .._tracing.op import Batching, Op
 from .._tracing.staged import Axis
 from .._tracing.traits import Traits
 from .._tracing.trees import Mask, Tree, moved_to
+from .division import (
+    array_type,
+    is_first,
+    made_varying,
+    may_vary_along,
+    spans_processes,
+    varying_like,
+)
 from .handles import SECOND_DERIVATIVE, handle_of, numbers_in
 from .limits import Limits, limits_in_force
 from .ops import writing_traits
@@ -51,7 +60,7 @@ _latest: contextvars.ContextVar[tuple[Any, object]] = contextvars.ContextVar("de
 
 def tie_for(handle: Any) -> jax.Array | None:
     """Return a tie if JAX is differentiating with respect to this very handle, and else `None`."""
-    is_differentiated = []
+    is_differentiated, mesh = [], jax.sharding.get_abstract_mesh()
 
     @jax.custom_jvp
     def tie(handle: jax.Array) -> jax.Array:
@@ -59,6 +68,11 @@ def tie_for(handle: Any) -> jax.Array | None:
 
     @tie.defjvp
     def _(primals: Any, tangents: Any) -> Any:
+        if any(mesh.shape[name] > 1 for name in mesh.manual_axes):
+            raise NotImplementedError(
+                "The gradient with respect to a stream is taken within a shard_map, whose devices "
+                "would overwrite each other in its target. Take it outside the shard_map."
+            )
         is_differentiated.append(True)
         return tie(*primals), _TieTangent(finish)(*primals, *tangents)
 
@@ -69,7 +83,8 @@ def tie_for(handle: Any) -> jax.Array | None:
 
 def tied(frames: jax.Array, key: Any, rows: jax.Array, tie: jax.Array) -> jax.Array:
     """Return frames that were read from these rows, such that their cotangent is added to them."""
-    add = _add_op(limits_in_force(), bool(jax.enable_x64.value))
+    x64, tie = bool(jax.enable_x64.value), made_varying(tie, jax.typeof(frames).mat.varying)
+    add = _add_op(limits_in_force(), x64, varying_like(frames), may_vary_along(frames))
     return _tied_op(jax.typeof(frames), add)(frames, key, rows, tie)
 
 
@@ -92,22 +107,25 @@ class Add(Op):
     """From a key, rows and a frame for each, to the count of one *delivery* in each lane.
 
     The frames are added to the gradient of the key's stream. The leading axes of the rows are the
-    `lanes`, and those of the key are the first few of them.
+    `lanes`, and those of the key are the first few of them. Under `shard_map`, the count is
+    `varying` as the frames are, and the devices along `mesh_axes` each add their own.
     """
 
     limits: Limits
     traits: Traits
     lanes: tuple[int, ...] = ()
+    varying: Any = None
+    mesh_axes: tuple[Any, ...] = ()
 
     def __post_init__(self) -> None:
-        vars(self)["out_types"] = TIE.update(shape=self.lanes)
+        vars(self)["out_types"] = array_type(self.lanes, TIE.dtype, self.varying)
 
     def essence(self, *types: Any) -> Any:
         return types
 
     def run(self, key: jax.Array, rows: jax.Array, frames: jax.Array) -> jax.Array:
         is_done = self.window(key, rows[None], frames[None], jnp.int32(1), self.limits)
-        return jnp.where(is_done, self.count(key), 0)
+        return retype(jnp.where(is_done, self.count(key), 0), self.out_types)
 
     def count(self, key: jax.Array) -> jax.Array:
         """Return its result, without calling the host. A key of zeros names no stream."""
@@ -118,10 +136,10 @@ class Add(Op):
         self, key: jax.Array, rows: jax.Array, frames: jax.Array, steps: jax.Array, limits: Limits
     ) -> jax.Array:
         """Add the first `steps` of many steps' frames. What uses their count must await this."""
-        lanes = self.lanes
+        lanes, mesh_axes, shards = self.lanes, self.mesh_axes, _one_process(frames)
 
         def add(shard: Any, keys: Any, rows: Any, steps: Any, frames: Any) -> Sequence[Any]:
-            for lane in np.ndindex(lanes if shard == 0 else (0,)):
+            for lane in np.ndindex(lanes if is_first(shards.mesh, int(shard), mesh_axes) else (0,)):
                 if (key := keys[lane[: keys.ndim - 1]])[0]:
                     total = gradient_of(key).sum_for(int(key[1]), limits)
                     own = slice(int(steps)), *lane
@@ -130,7 +148,7 @@ class Add(Op):
 
         frames = moved_to(frames, jax.memory.Space.Device)
         frames_type = jax.core.ShapedArray(frames.shape, frames.dtype)
-        kind = RecordType(frames_type, [0], _one_process(frames), first_axis=frames.ndim)
+        kind = RecordType(frames_type, [0], shards, first_axis=frames.ndim)
         return kind.send(add, [_FLAG], [key, rows, steps], frames)[0]
 
     def jvp(self, args: Tree, tangents: Tree) -> tuple[Tree, Tree]:
@@ -206,7 +224,7 @@ class Finish(Op):
     def run(self, handle: jax.Array, count: jax.Array) -> jax.Array:
         first, stride, key = numbers_in(handle)
         names = jax.ShapeDtypeStruct((2,), np.int32)
-        (name,) = _one_process(handle).ask(self._finish, [names], key, count)
+        (name,) = _one_process((handle, count)).ask(self._finish, [names], key, count)
         return handle_of(first, stride, jnp.concatenate([name, key[2:]]))
 
     def run_eagerly(self, *args: Tree) -> Tree:
@@ -267,8 +285,8 @@ _tied_op = functools.lru_cache(maxsize=256)(Tied)
 
 
 @functools.lru_cache(maxsize=64)
-def _add_op(limits: Limits, x64: bool) -> Add:
-    return Add(limits, Traits(x64=x64))
+def _add_op(limits: Limits, x64: bool, varying: Any, mesh_axes: tuple[Any, ...]) -> Add:
+    return Add(limits, Traits(x64=x64), varying=varying, mesh_axes=mesh_axes)
 
 
 def _this_derivative() -> object:
@@ -287,10 +305,9 @@ def _lanes_of_key(key_type: Any, is_batched: Mask) -> Mask:
 
 def _one_process(values: Tree) -> Shards:
     shards = Shards.of(jax.tree.map(jax.typeof, values))
-    is_manual = any(shards.mesh.shape[name] > 1 for name in shards.mesh.manual_axes)
-    if is_manual or (shards.mesh.size > 1 and jax.process_count() > 1):
+    if spans_processes(shards.mesh):
         raise NotImplementedError(
-            "A stream's gradient is summed by one process, whole frames at a time, so it cannot be "
-            "taken under shard_map or on a mesh that spans several processes. Use a sharded jit."
+            "A stream's gradient is summed by one process, so it cannot be taken on a mesh that "
+            "spans several. Give each process a stream, a target and a computation of its own."
         )
     return shards

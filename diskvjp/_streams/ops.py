@@ -296,16 +296,3 @@ def _keys_of_part(keys: np.ndarray, division: Division, shard: int) -> np.ndarra
     spans = [AxisCut(each.start, 1, len(each)) for each in division.box(shard)]
     own = np.apply_along_axis(cut, -1, keys, division.shape, spans)
     return np.where(keys.any(axis=-1, keepdims=True), own, 0)  # Zeros name no stream.
-
-
-def check_devices(values: Tree) -> Shards:
-    """Return the devices, each of which gets whole frames, or say why that cannot be."""
-    shards = Shards.of(jax.tree.map(jax.typeof, values))
-    is_manual = any(shards.mesh.shape[name] > 1 for name in shards.mesh.manual_axes)
-    if is_manual or (shards.mesh.size > 1 and jax.process_count() > 1):
-        raise NotImplementedError(
-            "A stream is read and written whole frames at a time, by one process, so it cannot be "
-            "used under shard_map or on a mesh that spans several processes. Use it under a "
-            "sharded jit of one process, or give each process its own stream and computation."
-        )
-    return shards

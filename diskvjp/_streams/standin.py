@@ -2,9 +2,11 @@
 
 import contextlib
 import contextvars
+import dataclasses
 import inspect
 import math
 import numbers
+import operator
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -14,8 +16,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._tracing import compat
+from .._tracing.compat import shard_maps
 from .._tracing.trees import Tree
 from .arrays import Array
+from .division import own_spans
 from .gradients import tie_for
 from .handles import AxisCut, cut, handle_of, is_handle, numbers_in
 from .limits import limits_in_force
@@ -32,6 +36,7 @@ _MAPS = {
 }
 # Mapped over a tree, these change no value, so they may have the handle.
 _KEEP_A_HANDLE = jnp.asarray, jnp.array, jax.device_put, jax.lax.stop_gradient
+_DYNAMIC_SLICE = type(jax.ds(0, 1))
 _as_arrays = contextvars.ContextVar("as_arrays", default=False)
 
 
@@ -49,6 +54,14 @@ class Kind(NamedTuple):
     shape: tuple[int, ...]
     dtype: Any
     has_target: bool
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Divided:
+    """A stream on its way into a `shard_map`. It has no leaves, which the spec would cut up."""
+
+    stream: "Stream"
+    spec: jax.P
 
 
 @jax.tree_util.register_pytree_node_class
@@ -100,7 +113,7 @@ class Stream:
         if _is_integer(time):
             return self.view().read(_span(time, len(self), "frame").start)[tuple(rest)]
         is_cut = any(not isinstance(part, slice) or part != slice(None) for part in rest)
-        if isinstance(time, slice) and all(map(_is_basic, rest)):
+        if isinstance(time, slice | _DYNAMIC_SLICE) and all(map(_is_basic, rest)):
             if not (is_cut and _as_arrays.get()):
                 return self._part(time, rest)
             if not any(isinstance(part, jax.core.Tracer) for part in rest):
@@ -142,10 +155,13 @@ class Stream:
 
     def view(self) -> View:
         first, stride, key = numbers_in(self._handle())
-        return View(key, first, stride, self.shape, self.dtype, tie=next(iter(self._ties), None))
+        view = View(key, first, stride, self.shape, self.dtype, tie=next(iter(self._ties), None))
+        return view.varying(jax.typeof(key).mat.varying)
 
     def tree_flatten(self) -> tuple[Any, Any]:
         has_handle = is_handle(self._given)
+        if has_handle and (spec := _dividing_spec(self)):
+            return [], _Divided(self, spec)
         if has_handle and _as_arrays.get():
             return [self.view().whole()], None
         kind = self._kind._replace(dtype=self.dtype)
@@ -155,7 +171,13 @@ class Stream:
 
     @classmethod
     def tree_unflatten(cls, kind: Any, leaves: Any) -> Any:
+        if isinstance(kind, _Divided):
+            time, *others = spans = own_spans(kind.stream.shape, kind.spec)
+            own = kind.stream._cut(time, others, tuple(span.length for span in spans))
+            return own.view().whole() if _as_arrays.get() else own
         handle, *ties = leaves
+        if isinstance(handle, jax.P):
+            return handle  # In a tree of specs, it is that of the data.
         if isinstance(handle, Stream):
             return Stream(handle._kind, handle._given, handle._owner, handle._ties)
         if isinstance(handle, jax.Array | np.ndarray) and _is_mapped_by_user():
@@ -183,7 +205,7 @@ class Stream:
         first, stride, key = numbers_in(self._given)
         return handle_of(first, stride, [source.number, next_tick(), *key[2:]])
 
-    def _part(self, time: slice, rest: list[Any]) -> "Stream":
+    def _part(self, time: Any, rest: list[Any]) -> "Stream":
         rows, sizes = _span(time, len(self), "frame"), iter(self.shape[1:])
         spans, shape = [], [rows.length]
         for part in rest:
@@ -191,11 +213,14 @@ class Stream:
                 spans.append(_span(part, next(sizes), "index"))
             if not _is_integer(part):
                 shape.append(1 if part is None else spans[-1].length)
-        is_traced = any(isinstance(span.start, jax.core.Tracer) for span in spans)
+        return self._cut(rows, spans, tuple(shape))
+
+    def _cut(self, rows: AxisCut, spans: list[AxisCut], shape: tuple[int, ...]) -> "Stream":
+        is_traced = any(isinstance(span.start, jax.core.Tracer) for span in (rows, *spans))
         first, stride, key = numbers_in(self._handle() if is_traced else self._given)
         key = cut(key, self.shape[1:], spans)
         handle = handle_of(first + stride * rows.start, stride * rows.stride, key)
-        kind = self._kind._replace(shape=tuple(shape))
+        kind = self._kind._replace(shape=shape)
         return Stream(kind, handle, None if is_traced else self._owner, self._ties)
 
     def _array(self, operation: str) -> jax.Array:
@@ -223,6 +248,27 @@ def _is_mapped_by_user() -> bool:
     if outermost is None or outermost.f_code not in _MAPS:
         return False
     return not any(outermost.f_locals.get("f") is each for each in _KEEP_A_HANDLE)
+
+
+def _dividing_spec(stream: Stream) -> jax.P | None:
+    """Return the stream's spec, if the pytree method that asks is run by a `shard_map`."""
+    if (call := shard_maps.call_being_flattened(sys._getframe(2))) is None:
+        return None
+    found = set()
+
+    def search(spec: Any, args: Tree) -> None:
+        leaves = jax.tree.leaves(args, is_leaf=lambda node: isinstance(node, Stream))
+        if any(leaf is stream for leaf in leaves):
+            found.add(spec if isinstance(spec, jax.P) and any(spec) else None)
+
+    with contextlib.suppress(ValueError):  # The specs do not fit, as `shard_map` will say.
+        jax.tree.map(search, *call, is_leaf=lambda spec: spec is None)
+    if len(found) > 1:
+        raise ValueError(
+            "One stream is passed to shard_map twice, with different in_specs. Make each with a "
+            "call of diskvjp.stream, or pass stream[:] in one place."
+        )
+    return found.pop() if found else None
 
 
 def _delegate(name: str) -> None:
@@ -303,7 +349,8 @@ def _is_integer(index: Any) -> bool:
 
 
 def _is_basic(index: Any) -> bool:
-    return index is None or index is Ellipsis or isinstance(index, slice) or _is_integer(index)
+    is_slice = isinstance(index, slice | _DYNAMIC_SLICE)
+    return index is None or index is Ellipsis or is_slice or _is_integer(index)
 
 
 def _without_ellipsis(index: Sequence[Any], ndim: int) -> list[Any]:
@@ -321,10 +368,22 @@ def _span(index: Any, size: int, noun: str) -> AxisCut:
     if isinstance(index, slice):
         picked = range(size)[index]
         return AxisCut(picked.start, picked.step if len(picked) > 1 else 1, len(picked))
+    if isinstance(index, _DYNAMIC_SLICE):
+        return _clamped(index.start, index.stride, operator.index(index.size), size)
     if isinstance(index, jax.core.Tracer):
-        at = saturated(index)
-        return AxisCut(jnp.clip(jnp.where(at < 0, at + size, at), 0, size - 1), 1, 1)
+        return _clamped(index, 1, 1, size)
     start = int(index) + size if int(index) < 0 else int(index)
     if not isinstance(index, jax.Array) and not 0 <= start < size:
         raise IndexError(f"There is no {noun} {index} in a stream's axis of {size}.")
     return AxisCut(min(max(start, 0), size - 1), 1, 1)
+
+
+def _clamped(start: Any, stride: int, length: int, size: int) -> AxisCut:
+    """Move the indices as little as it takes to lie within the axis, as `dynamic_slice` does."""
+    if (last_start := size - 1 - stride * (length - 1)) < 0:
+        raise IndexError(f"A stream's axis of {size} has no {length} indices {stride} apart.")
+    if not isinstance(start, jax.core.Tracer):
+        first = int(start) + size if int(start) < 0 else int(start)
+        return AxisCut(min(max(first, 0), last_start), stride, length)
+    at = saturated(start)
+    return AxisCut(jnp.clip(jnp.where(at < 0, at + size, at), 0, last_start), stride, length)

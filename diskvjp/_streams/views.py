@@ -2,7 +2,7 @@
 
 import dataclasses
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,10 +11,11 @@ import numpy as np
 from jax.lax import scan
 
 from .._tracing.trees import Tree
+from .division import made_varying, varying_like
 from .gradients import tied
 from .handles import AxisCut, cut
 from .limits import limits_in_force
-from .ops import Whole, check_devices, rows_op
+from .ops import Whole, rows_op
 
 # One body for each function, so that `lax.scan` traces it only once.
 _bodies: weakref.WeakKeyDictionary[Any, dict[bool, Any]] = weakref.WeakKeyDictionary()
@@ -37,15 +38,15 @@ class View:
     tie: Any = None
 
     def whole(self) -> jax.Array:
-        op = Whole(self.shape, self.dtype, self.may_load)
+        varying = varying_like(self.key, self.first, self.stride)
+        op = Whole(self.shape, self.dtype, self.may_load, varying)
         return op(self.key, self.first, self.stride, self.tie)
 
     def read(self, rows: Any) -> jax.Array:
         """Return the frames of an array of rows, which must all exist."""
-        check_devices(rows)
-        x64 = bool(jax.enable_x64.value)
-        op = rows_op(jnp.shape(rows), self.shape[1:], self.dtype, limits_in_force(), x64)
         rows = self.first + self.stride * jnp.asarray(rows, np.int32)
+        x64, varying = bool(jax.enable_x64.value), varying_like(self.key, rows)
+        op = rows_op(rows.shape, self.shape[1:], self.dtype, limits_in_force(), x64, varying)
         frames = op(self.key, rows)
         return frames if self.tie is None else tied(frames, self.key, rows, self.tie)
 
@@ -59,6 +60,11 @@ class View:
         """Return a part of each frame, with a span for each of its axes."""
         shape = self.shape[0], *(span.length for span in spans)
         return dataclasses.replace(self, key=cut(self.key, self.shape[1:], spans), shape=shape)
+
+    def varying(self, names: Iterable[Any]) -> "View":
+        """Return it as a `pcast` to varying along these axes of a `shard_map` would."""
+        tie = None if self.tie is None else made_varying(self.tie, names)
+        return dataclasses.replace(self, key=made_varying(self.key, names), tie=tie)
 
 
 def saturated(index: Any) -> jax.Array:

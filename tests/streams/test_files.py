@@ -122,10 +122,10 @@ def test_a_large_memmap_points_to_stream(tmp_path):
         jax.eval_shape(lambda: loss(diskvjp.scan_with_disk_residuals, 0.7, large))
 
 
-def test_on_a_mesh_each_device_gets_whole_frames_and_shard_map_is_refused(tmp_path):
+def test_under_a_sharded_jit(tmp_path):
     run_python(
         """
-        import functools, sys, jax, jax.numpy as jnp, numpy as np, pytest, diskvjp
+        import functools, sys, jax, jax.numpy as jnp, numpy as np, diskvjp
         from checks import assert_close, uses
         jax.config.update("jax_num_cpu_devices", 2)
         data = np.random.default_rng(0).random((9, 4), np.float32)
@@ -147,8 +147,6 @@ def test_on_a_mesh_each_device_gets_whole_frames_and_shard_map_is_refused(tmp_pa
                 u = jax.device_put(data[0], jax.P("x"))
                 assert_close(jax.grad(offloaded)(u, diskvjp.stream(data)), expected)
             assert_close(target, seen[0])
-        with jax.set_mesh(u.sharding.mesh), pytest.raises(NotImplementedError, match="shard_map"):
-            jax.shard_map(lambda u: u + diskvjp.stream(data)[0].sum(), out_specs=jax.P("x"))(u)
         assert not {"h5py", "netCDF4", "xarray", "dask", "tensorstore"} & set(sys.modules)
         """,
         tmp_path / "store",

@@ -109,3 +109,13 @@ def test_an_index_of_any_integer_type_reads_its_frame(dtype):
         sliced, gathered = diskvjp.offload(picks)(stream, indices)
         assert_same_bits(sliced, [data[min(at, len(data) - 2) :][:2] for at in starts])
         assert_same_bits(gathered, data[starts])
+
+
+@pytest.mark.parametrize("start", [1, -2, 99])
+def test_a_dynamic_slice_is_clamped_as_by_jax(start):
+    def pick(data, at):
+        return frames_of(data[jax.ds(at, 4), jax.ds(at, 2)])
+
+    expected = jax.jit(pick)(DATA, start)
+    assert_same_bits(jax.jit(pick)(diskvjp.stream(DATA), start), expected)
+    assert_same_bits(pick(diskvjp.stream(DATA), start), expected)
