@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.scipy.ndimage import map_coordinates
 
 from .rules import RULES
 from .stacks import pattern
@@ -315,6 +316,51 @@ def _take_odd_frames(s: Series, k: int) -> Array:
     )()
 
 
+def _scattered(s: Series, k: int) -> Series:
+    """Observations at points, in no order: some twice, many at one step, some out of range."""
+    x, count = jnp.moveaxis(s.x, s.t, -1 if k % 2 else 0), _pick(k // 4, 5, s.length, 2 * s.length)
+    shares = np.random.default_rng(k).uniform(-0.2, 1.2, (x.ndim, count))
+    shares[:, ::3] = shares[:, :1]
+    places = shares * np.array(x.shape)[:, None]
+    traced = lambda: list(places + 0.01 * s.data(places.shape))
+    points = tuple(places.astype(int) + (s.rate * 1.7).astype(int) * (k // 6))
+    window = lambda *starts: lax.dynamic_slice(x, starts, [min(2, size) for size in x.shape])
+    found = _pick(
+        k,
+        lambda: x[points],
+        lambda: x.at[points].get(mode=_pick(k // 6, "fill", "clip"), fill_value=0.5),
+        lambda: map_coordinates(x, traced(), k // 6 if x.ndim < 4 else 0, "nearest"),
+        lambda: jax.vmap(window)(*points),
+        lambda: x.ravel()[points[0] * (x.size // len(x)) + points[-1]],
+        lambda: x[points[:2]],
+    )()
+    return s.with_values(found, 0)
+
+
+def _bins(s: Series, k: int) -> Series:
+    """Reductions over bins of time, after a spin-up that leaves a whole number of them."""
+    size = min(s.length, _pick(k // 4, 4, 6, 20))
+    rest = s.at(slice(s.length % size, None))
+    x = rest.reshape(*rest.shape[: s.t], -1, size, *rest.shape[s.t + 1 :])
+    within, one = s.t + 1, lambda axis: (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+    reduced = _pick(
+        k,
+        lambda: x.mean(within),
+        lambda: x.max(within),
+        lambda: jnp.tensordot(x, s.data((size,)), (within, 0)) / size,
+        lambda: ((x - s.data(one(within))) ** 2 * s.data(one(s.t))).mean(within),
+        lambda: (x * s.data(rest.shape).reshape(x.shape)).min(within),
+        lambda: jnp.prod(1 + jnp.sin(x) / size, within),
+        lambda: x.mean(s.t),
+    )()
+    return s.with_values(reduced)
+
+
+def _running_sum(s: Series, k: int) -> Array:
+    sums = lax.cumsum(s.x, s.t, reverse=k % 3 == 2) / s.length
+    return _pick(k // 6, sums, s.x - sums)
+
+
 def _regroup(s: Series, k: int) -> Series:
     """Reshapes that split the time axis, merge it with space, or only seem to keep it."""
     x, window = jnp.moveaxis(s.x, s.t, 0), math.gcd(s.length, 6)
@@ -366,6 +412,9 @@ ALONG_TIME = {
     "fft in time": _same_axis(lambda s, k: _fourier(s.x, s.t, k)),
     "convolve time": _same_axis(lambda s, k: _convolve(s, s.t, k)),
     "matrix in time": _same_axis(lambda s, k: _matrix(s, s.t, k)),
+    "scattered": _scattered,
+    "bins": _bins,
+    "running sum": _same_axis(_running_sum),
     "regroup": _regroup,
     "filter": _filter,
 }

@@ -210,6 +210,7 @@ _LONG_OPERATIONS = (
     *("elementwise", "observed", "weighted", "held weights", "with related", "wrapped"),
     *("matrix for each frame", "transpose", "reshape", "slice", "slice off NaN", "reverse"),
     *("extend", "shift", "take frames", "take odd frames", "filter"),
+    *("scattered", "running sum"),
 )
 _LONG_REDUCTIONS = ("sum", "mean", "misfit", "var", "weighted sum", "logsumexp", "frame")
 
@@ -266,6 +267,7 @@ def programs(draw: st.DrawFn) -> Program:
     weights = dict.fromkeys(FRAME_BY_FRAME, 3) | dict.fromkeys(ALONG_TIME, 1)
     weights |= dict.fromkeys(("slice", "slice off NaN", "extend", "shift"), 5) | {"mix time": 3}
     weights |= dict.fromkeys(FORWARD_RULES, 1) | {"long chain": 1, "take odd frames": 3}
+    weights |= dict.fromkeys(("scattered", "bins", "running sum"), 4)
     reductions = dict.fromkeys(REDUCTIONS, 1) | {"sum": 4, "mean": 3, "misfit": 3, "tied max": 2}
     if not starts_forward(stack, modes(caller)):
         weights |= dict.fromkeys(REVERSE_RULES, 1)
