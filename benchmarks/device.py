@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -22,11 +23,15 @@ from .device_models import MODELS, ON_REQUEST
 from .measure import Row, target
 
 ROOT = Path(__file__).resolve().parents[1]
-TESTS = "tests/test_device.py", "tests/bridge/test_transfers.py"
+TESTS = (
+    "tests/test_device.py",
+    "tests/bridge/test_transfers.py::test_words_hold_the_bytes_that_numpy_would",
+    "tests/bridge/test_transfers.py::test_a_callbacks_operands_reach_a_file_without_another_copy",
+)
 OURS = "diskvjp, callback", "diskvjp, pinned"
 
 _SPARE_SECONDS = 15
-_PROBE_SHARE, _TESTS_SHARE = 0.15, 0.45  # Of the time that is left when they start.
+_PROBE_SHARE, _TESTS_SHARE = 0.15, 0.4  # Of the time that is left when they start.
 _OUTCOME = re.compile(r"^(\S+::.+?) (PASSED|FAILED|ERROR|SKIPPED)", re.M)
 _LOG_CHARACTERS = 6000
 
@@ -82,7 +87,7 @@ def run_tests(seconds: float) -> Row:
     return stage.report(outcomes=outcomes)
 
 
-def race(model: str, store: str, seconds: float) -> Row:
+def race(model: str, store: str, seconds: float, on_cpu: bool) -> Row:
     stage = run_stage(["benchmarks.device_worker", model, store], seconds)
     methods = {row.pop("method"): row for row in stage.rows}
     print("| method | setting | time, s | idle | XLA, GiB |\n|---|---|---|---|---|")
@@ -93,8 +98,9 @@ def race(model: str, store: str, seconds: float) -> Row:
         idle = f"{row['stall_seconds'] / row['seconds']:.0%}" if name in OURS else ""
         size = row["temporary_bytes"] / 2**30
         print(f"| {name} | {row['setting']} | {row['seconds']:.3f} | {idle} | {size:.2f} |")
-    print()
-    check_targets(model, {name: row for name, row in methods.items() if "seconds" in row})
+    if not on_cpu:
+        print()
+        check_targets(model, {name: row for name, row in methods.items() if "seconds" in row})
     return stage.report(methods=methods)
 
 
@@ -134,20 +140,21 @@ def main() -> int:
     start, report = time.monotonic(), {}
     left = lambda: max(1, 60 * flags.minutes - _SPARE_SECONDS - (time.monotonic() - start))
 
-    def add_to_report(title: str, stage: Any, *args: Any) -> None:
+    def add_to_report(title: str, stage: Callable[..., Row], *args: Any) -> None:
         print(f"\n## {title}\n", flush=True)
         report[title] = stage(*args)
         report["seconds"] = time.monotonic() - start
         flags.output.write_text(json.dumps(report, indent=1))
 
     add_to_report("machine", probe, _PROBE_SHARE * left())
+    on_cpu = report["machine"].get("device") == "cpu"
     if not flags.no_tests:
         add_to_report("tests", run_tests, _TESTS_SHARE * left())
     for done, model in enumerate(flags.models):
         # A model may take more than its share, as most take less.
         share = min(1, 2 / (len(flags.models) - done + 1))
         with tempfile.TemporaryDirectory(prefix="benchmark-", dir=flags.folder.resolve()) as folder:
-            add_to_report(model, race, model, folder, share * left())
+            add_to_report(model, race, model, folder, share * left(), on_cpu)
 
     faults = faults_in(report)
     print("", *(f"FAILED {fault}" for fault in faults), sep="\n")

@@ -27,7 +27,7 @@ from .measure import MIB, Row, check_gradients
 from .tuning import DoesNotFitError, Tuned
 from .workloads import Workload
 
-_MOST_RUNS, _ENOUGH_SECONDS = 3, 3.0
+_MOST_RUNS, _ENOUGH_SECONDS = 3, 1.5
 _MOST_LEVELS = 4
 _MOST_TRIES = 3
 
