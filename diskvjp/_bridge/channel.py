@@ -157,14 +157,14 @@ def _enrol(sweep: HostSweep) -> Sequence[Any]:
 
 
 def on_sweep(method: Callable[..., Sequence[Any] | None], *fixed: Any) -> HostFunction:
-    """Return a host function that runs this method, or a subclass's, on the token's sweep."""
+    """Return a host function that runs this method on the token's sweep."""
 
     def function(_shard: np.ndarray, token: np.ndarray, *args: np.ndarray) -> Sequence[Any]:
         sweep, _ = _sweeps.pop(int(token))
         try:
             if sweep.failure:
                 raise sweep.failure
-            results = getattr(sweep, method.__name__)(*fixed, *args)
+            results = method(sweep, *fixed, *args)
         except BaseException:
             sweep.abandon()
             raise

@@ -1,4 +1,4 @@
-"""The host's side of a sweep on one device: which run it writes or reads, and when it gives up.
+"""The host's side of a sweep on one device: it moves records, and knows when to give up.
 
 A backward sweep finds its run by a *ticket*: for each lane of a `vmap`, the store's id, the run's
 number and the lane. It travels with the pullback's other residuals, so it shows if their lanes were
@@ -12,13 +12,13 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
-import xxhash
 
 from .._errors import StoreError, warn
-from .._store import WRITE_LESS, Layout, Leaf, Prefetch, SweepRun, bytes_of, find_store
+from .._store import WRITE_LESS, Layout, Leaf, find_store
 from .._tracing import compat
 from .choice import Choice
-from .collection import TICKET_WORDS, Site, collect
+from .collection import TICKET_WORDS, Site
+from .keepers import Hand, Keeper, RunSpec
 
 NO_RUN = np.array([0, 1, 0], np.uint32)
 """The ticket of a backward sweep that no forward sweep came before. It records for itself."""
@@ -40,106 +40,87 @@ class HostSweep:
     report: Callable[..., None]  # Is given what a backward sweep found when it checked itself.
     site: Site
     platform: str
+    new_keeper: Callable[[RunSpec, Hand], Keeper]
     in_order: bool = False  # It reads first to last, and leaves the records for others.
 
     def __post_init__(self) -> None:
-        self.ticket = self.ticket.copy()
-        self.signature = self.signature, self.layout, self.shard
-        self.is_over = False
-        self.segments_left = 0  # Once the one that is being undone has ended.
         store_id, number = _named_run(self.ticket, self.lanes)
+        self._store = find_store(store_id) or self.choice.open()
+        spec = RunSpec(
+            self._store,
+            self.shard,
+            self.ticket.copy(),
+            number=number if store_id == self._store.id else None,
+            signature=(self.signature, self.layout, self.shard),
+            layout=self.layout,
+            rows=self.rows,
+            local_shards=self.local_shards,
+            site=self.site,
+            in_order=self.in_order,
+        )
+        self._hand = Hand(spec)
+        self.keeper = self.new_keeper(spec, self._hand)
+        self.is_over, self.stalled = False, self._store.stalled
         self.failure: Exception | None = None  # That of a call which could not raise it.
         self.ahead: tuple[int, list[np.ndarray]] | None = None  # The record of `read_ahead`.
         self._copy_began = 0.0
-        self._store = find_store(store_id) or self.choice.open()
-        self._runs, self.stalled = self._store.runs, self._store.stalled
-        self._number = number if store_id == self._store.id else None
-        self._run: SweepRun | None = None
-        self._prefetch = Prefetch(1 if self.in_order else -1)
-        self._kept_as: Hashable = None
         self._loss: str | None = None
-        self._is_dead = not self.ticket.any()  # No lane wants a gradient, so zeros will do.
-        self._has_had_run = bool(self.ticket[..., 0].any())
-        self._has_looked = self._has_replayed = False
+        self._is_dead = spec.is_dead  # Then zeros will do for its records.
+        self._has_had_run = bool(spec.ticket[..., 0].any())
+        self._has_looked = False
 
     def put(self, index: np.ndarray, rows: np.ndarray, *arrays: np.ndarray) -> None:
-        assert self._run is not None
+        run = self._hand.run
+        assert run is not None
         # A first recording goes on after a failed write: the fault may be over when it is replayed.
-        if self._has_replayed and self._run.failure:
-            self._loss = self._run.failure
+        if self.keeper.is_replay and run.failure:
+            self._loss = run.failure
             raise self._final_error()
         may_keep = all(compat.is_handed_over(array, self.platform) for array in arrays)
         if rows < self.rows:
             arrays = tuple(array[: len(array) * int(rows) // self.rows] for array in arrays)
-        self._runs.write(self._run, int(index), arrays, may_keep)
+        self._store.runs.write(run, int(index), arrays, may_keep)
 
     def finish(self) -> Sequence[Any]:
-        assert self._run is not None
-        ticket = ticket_for(self._store.id, self._run.number, self.lanes)
-        self._runs.offer(self._run)
+        number = self.keeper.finish()
         self._end()
-        return (ticket,)
+        return (_ticket_for(self._store.id, number, self.lanes),)
 
     def locate(self) -> Sequence[Any]:
         if self._has_looked:  # Then the run that it found has lost a record.
             return (np.False_,)
         self._has_looked = True
-        if self._number is not None:
-            self._run = self._runs.take(self._number, self.signature, keep=self.in_order)
-        return (np.bool_(self._is_dead or self._run is not None),)
+        return (np.bool_(self.keeper.find() or self._is_dead),)
 
     def locate_replay(self, *inputs: np.ndarray) -> Sequence[Any]:
-        """Look for a replay from exactly these inputs.
-
-        The ticket alone would not do. Under `vmap`, a branch of a `cond` that was not taken may
-        get another branch's ticket, with inputs that mean nothing, and replay from those.
-        """
-        if self._has_replayed:
+        """Look for a replay from exactly these inputs."""
+        if self.keeper.is_last_resort:
             raise self._final_error()
-        if self._run and self._loss and not self._run.discarded:
-            warn(f"In the store at {self._store.location}, {self._loss}. Running forward again.")
-        self._release(damaged=True)
-        if self.ticket[..., 0].any():
-            digest = xxhash.xxh3_128()
-            for array in (self.ticket, *inputs):
-                digest.update(bytes_of(array).data)
-            self._kept_as = self.signature, digest.digest()
-            self._run = self._runs.share(self._kept_as)
-        return (np.bool_(self._run is not None),)
+        if self._hand.run and self._loss and not self._hand.run.discarded:
+            warn(f"In the store at {self.keeper.location}, {self._loss}. Running forward again.")
+        self._hand.release(damaged=True)
+        return (np.bool_(self.keeper.find_replay(inputs)),)
 
     def restart(self, total_rows: Any) -> None:
-        self._release()  # A replay was found here, but not on every shard.
-        rows = None if total_rows is None else int(total_rows)
-        row_bytes = self.local_shards * self.layout.size_bytes / self.rows
-        self._has_replayed, self._has_had_run = self._has_had_run, True
-        collect(self._store, self.site, self.signature)
-        self._run = self._runs.begin(
-            self.layout,
-            self.signature,
-            total_bytes=rows and round(rows * row_bytes),
-            is_replay=self._has_replayed,
-            kept_as=self._kept_as,
-            site=self.site,
-            named_by=self._number,
-        )
-        self._is_dead = False
+        self._hand.release()  # A replay was found here, but not on every shard.
+        is_replay, self._has_had_run, self._is_dead = self._has_had_run, True, False
+        self.keeper.begin(None if total_rows is None else int(total_rows), is_replay)
 
     def turn(self, segments: np.ndarray) -> None:
-        self.segments_left = int(segments)
-        if self._run and self._kept_as and self._has_replayed:
-            self._runs.offer(self._run)
+        self._hand.segments_left = int(segments)
+        self.keeper.turn()
 
     def get(self, index: np.ndarray) -> Sequence[Any]:
         """Answer `index + 1` and the record, or 0 and zeros. A stale flag could pass for true."""
         arrays = self._read(int(index))
-        self.segments_left = int(index) + 1 if arrays is None else int(index)
+        self._hand.segments_left = int(index) + 1 if arrays is None else int(index)
         if arrays is None:
             return np.uint32(0), *self._zeros()
         return np.uint32(index + 1), *arrays
 
     def read_ahead(self, segments_left: np.ndarray, index: np.ndarray) -> None:
         """Hold a record, unless it is lost or `index` is negative, while another is being used."""
-        self.segments_left = int(segments_left)
+        self._hand.segments_left = int(segments_left)
         arrays = None if index < 0 else self._read(int(index))
         self.ahead = None if arrays is None else (int(index), arrays)
 
@@ -166,6 +147,7 @@ class HostSweep:
 
     def close(self, done: np.ndarray, last: np.ndarray, *findings: np.ndarray) -> None:
         if done:
+            self.keeper.close()
             self._end()
             if findings:
                 self.report(*findings)
@@ -174,12 +156,12 @@ class HostSweep:
 
     def abandon(self) -> None:
         """Give up the sweep, after an error that tells the user why."""
-        self._runs.stop_replaying(self._kept_as)
-        self._release(damaged=True, quietly=True)
+        self.keeper.abandon()
+        self._hand.release(damaged=True, quietly=True)
 
     def _read(self, index: int) -> list[np.ndarray] | None:
-        if self._run is not None:
-            found = self._runs.read(self._run, self._prefetch, index)
+        if self._hand.run is not None:
+            found = self._hand.read(index)
             if not isinstance(found, str):
                 return list(map(_padded, found, self.layout.leaves))
             self._loss = found
@@ -190,17 +172,11 @@ class HostSweep:
 
     def _end(self) -> None:
         self.is_over = True
-        self._release()
+        self._hand.release()
         self._store.warn_of_failures()
 
-    def _release(self, damaged: bool = False, quietly: bool = False) -> None:
-        run, self._run = self._run, None
-        if run is not None:
-            self._runs.release(run, self._prefetch, damaged, quietly)
-            self._prefetch = Prefetch(self._prefetch.direction)
-
     def _final_error(self) -> StoreError:
-        cause = self._loss or self._runs.last_loss or "another process's shard lost a record"
+        cause = self._loss or self._store.runs.last_loss or "another process's shard lost a record"
         return StoreError(
             f"The store at {self._store.location} failed again after the loop was replayed, so "
             f"there is no gradient: {cause}. Check the store's space, quota and health, or choose "
@@ -208,7 +184,7 @@ class HostSweep:
         )
 
 
-def ticket_for(store_id: int, run_number: int, lanes: tuple[int, ...]) -> np.ndarray:
+def _ticket_for(store_id: int, run_number: int, lanes: tuple[int, ...]) -> np.ndarray:
     ticket = np.empty((*lanes, TICKET_WORDS), np.uint32)
     ticket[..., 0], ticket[..., 1] = store_id, run_number
     ticket[..., 2] = np.arange(math.prod(lanes)).reshape(lanes)
@@ -221,7 +197,7 @@ def _named_run(ticket: np.ndarray, lanes: tuple[int, ...]) -> tuple[int, int]:
     if live.shape != lanes or not live.any():
         return 0, 0
     store_id, number, _ = map(int, ticket[live][0])
-    in_place = np.array_equal(ticket[live], ticket_for(store_id, number, lanes)[live])
+    in_place = np.array_equal(ticket[live], _ticket_for(store_id, number, lanes)[live])
     return (store_id, number) if in_place else (0, 0)
 
 

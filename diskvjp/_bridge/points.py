@@ -1,11 +1,11 @@
 """The calls by which a sweep resumes and saves its progress, as the device makes them.
 
-    begin                    open the journal for these inputs
-    find, until all agree    how far has this sweep come before?
-    resume, recall           take the state from there, unless that is the start
-    is_due after a segment   and save, if it is, or if the sweep ends
+    open_journal                  for these inputs
+    find_point, until all agree   how far has this sweep come before?
+    resume, recall                take the state from there, unless that is the start
+    is_due after a segment        and save, if it is, or if the sweep ends
 
-They share their token with the calls of `channel.py`, and run `ResumableSweep`'s methods. A result
+They share their token with the calls of `channel.py`, and run `JobKeeper`'s methods. A result
 is the point at a sweep's end, so a sweep that has finished before has no segment left to run.
 """
 
@@ -21,9 +21,10 @@ from jax.lax import while_loop
 
 from .._store import FINISHED
 from .._tracing.trees import Tree, fill, types_of
+from .callback import HostFunction
 from .channel import Token, on_sweep
 from .record import RecordType
-from .resumable import ResumableSweep, Task
+from .resumable import JobKeeper, Task
 from .shards import WORD, Shards
 
 T = TypeVar("T")
@@ -76,8 +77,8 @@ class SavedPoints(Points):
     def resume(self, point: Point[T], token: Token, start: T) -> tuple[Token, T]:
         ask, (_, first) = self._shards.ask, point(start)
         states = _exactly(first, self._shards)
-        begin = on_sweep(ResumableSweep.begin, self._task)
-        find = on_sweep(ResumableSweep.find, states.layout)
+        begin = _on_keeper(JobKeeper.open_journal, self._task)
+        find = _on_keeper(JobKeeper.find_point, states.layout)
 
         def propose(search: tuple[Token, jax.Array, jax.Array]) -> tuple[Token, jax.Array, Any]:
             token, own = ask(find, [WORD, _POSITION], *search[:2])
@@ -86,15 +87,13 @@ class SavedPoints(Points):
 
         def recall(token: Token) -> tuple[Token, Tree]:
             like = first if self._shards.is_automatic else None
-            (token,), state = states.fetch(
-                on_sweep(ResumableSweep.recall), [WORD], token, like=like
-            )
+            (token,), state = states.fetch(_on_keeper(JobKeeper.recall), [WORD], token, like=like)
             return token, state
 
         (token,) = ask(begin, [WORD], token, self._digest())
         search = token, jnp.int32(FINISHED), jnp.bool_(False)
         token, position, _ = while_loop(lambda search: ~search[2], propose, search)
-        (token,) = ask(on_sweep(ResumableSweep.resume), [WORD], token, position)
+        (token,) = ask(_on_keeper(JobKeeper.resume), [WORD], token, position)
         token, state = lax.cond(position > 0, recall, lambda token: (token, first), token)
         return token, fill(state, start)
 
@@ -111,7 +110,7 @@ class SavedPoints(Points):
 
         def one(loop: tuple[Token, T, jax.Array]) -> tuple[Token, T, jax.Array]:
             token, state = segment(*loop[:2])
-            token, is_due = self._shards.ask(on_sweep(ResumableSweep.is_due), [WORD, _FLAG], token)
+            token, is_due = self._shards.ask(_on_keeper(JobKeeper.is_due), [WORD, _FLAG], token)
             return token, state, self._shards.everywhere(is_due)
 
         def until_due(token: Token, state: T) -> tuple[Token, T]:
@@ -120,7 +119,7 @@ class SavedPoints(Points):
             token, state = settle(token, state)
             position, kept = point(state)
             states = _exactly(kept, self._shards)
-            save = on_sweep(ResumableSweep.save, states.layout)
+            save = _on_keeper(JobKeeper.save, states.layout)
             return states.send(save, [WORD], (token, position), kept)[0], state
 
         return super().repeat(goes_on, until_due, point, token, state)
@@ -129,6 +128,10 @@ class SavedPoints(Points):
         """Hash the inputs of all the shards that act together, since each depends on them all."""
         (own,) = _exactly(self._inputs, self._shards).send(_hash, [_DIGEST], (), self._inputs)
         return self._shards.total(own)
+
+
+def _on_keeper(method: Callable[..., Sequence[Any] | None], *fixed: Any) -> HostFunction:
+    return on_sweep(lambda sweep, *args: method(sweep.keeper, *args), *fixed)
 
 
 def _exactly(tree: Tree, shards: Shards) -> RecordType:

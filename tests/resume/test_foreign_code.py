@@ -77,11 +77,12 @@ def test_a_step_with_all_of_them_resumes_after_a_kill(job, capfd):
     assert len(logged) == capfd.readouterr().out.count("step") == 7 - 3
 
 
-def test_a_key_is_read_at_each_call(job):
+@pytest.mark.parametrize("is_in_forward", [True, False])
+def test_a_key_is_read_at_each_call(job, is_in_forward):
     """The compiled program calls the function as it is now."""
     solver = keyed("", lambda u: np.float32(solver.factor) * u)
-    backward_only = linear(lambda u: u, calling(solver))
-    on_disk, plain = (gradient_of(backward_only, scan) for scan in (disk_scan(), lax.scan))
+    wave = linear(calling(solver) if is_in_forward else lambda u: u, calling(solver))
+    on_disk, plain = (gradient_of(wave, scan) for scan in (disk_scan(), lax.scan))
     for factor, is_new in [(1, True), (2, True), (1, False), (2, False)]:
         solver.factor, solver.resume_key = factor, f"factor {factor}"
         run = job.run(on_disk, PARAMS)

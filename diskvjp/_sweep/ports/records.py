@@ -6,7 +6,8 @@ import jax.numpy as jnp
 
 from ..._bridge.channel import Channel
 from ..._bridge.host import HostSweep
-from ..._bridge.resumable import ResumableSweep
+from ..._bridge.keepers import ScratchKeeper
+from ..._bridge.resumable import JobKeeper
 from ..._bridge.shards import Shards
 from ..._loop.loop import Loop
 from ..._plan.planning import is_rehearsing
@@ -52,7 +53,8 @@ def open_channel(
     """Return the channel for a sweep whose ticket has `lanes`, and whose steps have `traits`."""
     record_type = strategy.record_type(Shards.of(loop.types, traits.collective_axes))
     new_sweep = functools.partial(
-        ResumableSweep if is_resumable else HostSweep,
+        HostSweep,
+        new_keeper=JobKeeper if is_resumable else ScratchKeeper,
         choice=loop.options.store,
         layout=record_type.layout,
         signature=(_identity(loop), lanes),
