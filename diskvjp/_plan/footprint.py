@@ -20,7 +20,7 @@ from .._step.undo import undo_step
 from .._tracing import compat
 from .._tracing.graph import producers
 from .._tracing.jaxprs import inner_jaxprs, op_of, variables
-from .._tracing.primitives import FUSIBLE, MOVES, REDUCTIONS
+from .._tracing.primitives import FUSIBLE, MOVES, READ_IN_PLACE
 from .._tracing.staged import Staged, memoized
 from .._tracing.trees import drop, shapes_of, size_bytes
 
@@ -112,7 +112,7 @@ def _unfused(jaxpr: Jaxpr) -> set[Var]:
         name = eqn.primitive.name
         if name not in FUSIBLE:
             found.update(eqn.outvars)
-        if name not in (*FUSIBLE, *REDUCTIONS, "optimization_barrier", "dynamic_update_slice"):
+        if name not in READ_IN_PLACE:
             found.update(variables(eqn.invars))
     return found.intersection(producers(jaxpr.eqns))
 

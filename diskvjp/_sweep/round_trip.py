@@ -18,6 +18,7 @@ from jax import lax
 from .._bridge.channel import Channel
 from .._bridge.choice import Choice
 from .._bridge.host import HostSweep
+from .._bridge.keepers import ScratchKeeper
 from .._bridge.points import Points
 from .._bridge.record import RecordType
 from .._bridge.shards import Shards
@@ -79,6 +80,7 @@ def _words_right(name: str, store: Store, words: int, records: Index) -> jax.Arr
     record_type = RecordType(types, [0], Shards.of(types))
     new_sweep = functools.partial(
         HostSweep,
+        new_keeper=ScratchKeeper,
         choice=Choice(store),
         layout=record_type.layout,
         signature=None,

@@ -155,7 +155,6 @@ def test_io_callback_serves_if_jax_exports_nothing_faster(store, monkeypatch):
 def test_a_callbacks_operands_reach_a_file_without_another_copy(tmp_path, monkeypatch):
     operands, written, put, write = [], [], HostSweep.put, NpyBackend.write_pieces
     monkeypatch.setattr(HostSweep, "put", lambda *args: operands.extend(args[3:]) or put(*args))
-    monkeypatch.setattr(HostSweep.put, "__name__", "put")
     spy = lambda *args: written.extend(args[-1]) or write(*args)
     monkeypatch.setattr(NpyBackend, "write_pieces", spy)
     step = lambda pair, _: ((jnp.sin(pair[1]), pair[0] * pair[1]), None)
@@ -177,8 +176,7 @@ def test_the_copies_of_an_accelerator_count_as_waiting(tmp_path, monkeypatch):
     """Here the time between a call and its copy stands for the copy."""
     begin = HostSweep.begin_copy
     monkeypatch.setattr(channel, "times_copies", lambda *_: True)
-    slow = functools.wraps(begin)(lambda sweep: begin(sweep) or time.sleep(0.01))
-    monkeypatch.setattr(HostSweep, "begin_copy", slow)
+    monkeypatch.setattr(HostSweep, "begin_copy", lambda sweep: begin(sweep) or time.sleep(0.01))
     with diskvjp.open_store(tmp_path, transfer="callback") as store, uses(store) as counts:
         assert_close(gradient(store)(PARAMS), plain_gradient())
     assert counts.stall_seconds >= 0.01 * (counts.records_written + counts.records_read)
