@@ -215,12 +215,12 @@ class Shelf:
                 self.job.count(file.role, size - known.get(file, 0))
                 known[file] = size
 
-    def write(self, file: File, data: bytes | Bytes, synced: bool = False) -> None:
+    def write(self, file: File, *pieces: bytes | Bytes, synced: bool = False) -> None:
         try:
-            self._folder.write(self._path(file), data)
+            self._folder.write(self._path(file), *pieces)
         except FileNotFoundError:
             self.job.make_folder(self._name)
-            self._folder.write(self._path(file), data)
+            self._folder.write(self._path(file), *pieces)
         if synced:
             self._folder.sync(self._path(file))
 

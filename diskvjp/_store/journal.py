@@ -200,7 +200,7 @@ class Journal:
         try:
             self._shelf.write(marker, b"")
             for file, data in contents.items():
-                self._shelf.write(file, data, synced)
+                self._shelf.write(file, data, synced=synced)
             self._shelf.remove_now(marker)
             if synced:
                 self._shelf.sync_folder()

@@ -5,10 +5,11 @@ them, and `Runs` does not know them, so nothing evicts them.
 """
 
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from .._backends import Backend, Bytes
+from .._backends import Bytes
+from .._backends.base import GatheringBackend
 from .._backends.jobs import File
 from .io import StoredRecord
 from .job import Shelf
@@ -28,7 +29,15 @@ def parts(file: File, size_bytes: int) -> Iterator[tuple[File, slice]]:
         yield file.with_suffix(f"{part}.bin"), slice(start, min(start + _PART_BYTES, size_bytes))
 
 
-class KeptRecords(Backend):
+def _within(span: slice, pieces: Sequence[Bytes]) -> Iterator[Bytes]:
+    """Yield what lies in this span of the pieces, taken one after another."""
+    start = 0
+    for piece in pieces:
+        yield piece[max(0, span.start - start) : max(0, span.stop - start)]
+        start += piece.size
+
+
+class KeptRecords(GatheringBackend):
     """The backend of one sweep's `run`. Only `drop` removes its files."""
 
     def __init__(self, shelf: Shelf, sweep: str, writer: str, layout: Layout) -> None:
@@ -38,13 +47,13 @@ class KeptRecords(Backend):
         number = shelf.job.io.number_run()
         self.run = SweepRun(number, layout, None, active_at=number, is_kept=True, backend=self)
 
-    def write(self, run: str, index: int, data: Bytes) -> None:
-        pieces = {file: data[span] for file, span in parts(self._file(index), data.size)}
+    def write_pieces(self, run: str, index: int, pieces: Sequence[Bytes]) -> None:
+        spans = dict(parts(self._file(index), sum(piece.size for piece in pieces)))
         try:
-            for file, piece in pieces.items():
-                self._shelf.write(file, piece)
+            for file, span in spans.items():
+                self._shelf.write(file, *_within(span, pieces))
         finally:
-            self._shelf.note({file: piece.size for file, piece in pieces.items()})
+            self._shelf.note({file: span.stop - span.start for file, span in spans.items()})
 
     def read(self, run: str, index: int, into: Bytes) -> Bytes:
         for file, span in parts(self._file(index), into.size):

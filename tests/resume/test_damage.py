@@ -14,6 +14,7 @@ from checks import PARAMS, assert_close, assert_same_bits, loss_through, plain_g
 import diskvjp
 from diskvjp._backends.jobs import sealed
 from diskvjp._backends.local import LocalFolder
+from diskvjp._store import kept
 
 from .jobs import backward, disk_scan, expected, forward, gradient, only_results
 
@@ -161,3 +162,11 @@ def test_the_job_is_removed_while_it_runs(job):
     assert_close(run.results, expected(PARAMS))
     assert len(messages) == 1
     assert any(name.name == "job.json" for name in job.files())
+
+
+def test_a_record_may_be_cut_into_files_anywhere(job, monkeypatch):
+    monkeypatch.setattr(kept, "_PART_BYTES", 10)
+    whole = job.stop_at("forward-*.result-0", gradient, PARAMS)
+    rest = job.run(gradient, PARAMS)
+    assert_close((whole.results, rest.results), (expected(PARAMS),) * 2)
+    assert (rest.stats.records_read, rest.stats.replays) == (3, 0)

@@ -60,6 +60,15 @@ def test_each_change_is_a_miss(job, caplog):
         assert run.stats.replays == ("power" in change or "slope" in change)
 
 
+def test_check_finite_does_not_take_a_result_that_was_not_checked(job):
+    def gradient(**options):
+        return jax.jit(jax.grad(loss_through(disk_scan(**options))))(PARAMS * 1e30)
+
+    assert np.isnan(job.run(gradient).results).all()
+    with pytest.raises(Exception, match="FloatingPointError"):
+        job.run(lambda: gradient(check_finite=True))
+
+
 def test_only_a_job_that_strays_from_its_earlier_run_is_warned(job, caplog):
     def warnings_of(*factors):
         caplog.clear()

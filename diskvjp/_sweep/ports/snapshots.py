@@ -69,8 +69,10 @@ class Resuming:
         cut = f"{plan.strategy} {plan.segment_length} {compression or 'uncompressed'}"
         if plan.decision_bytes:
             cut += f" {plan.decision_bytes}"
-        try:  # A plan changes a result by more than rounding only if records are lossy.
-            name = fingerprint(name_of(loop), program, cut if compression in LOSSY else None)
+        # A plan changes a result by more than rounding only if records are lossy.
+        lossy_cut = cut if compression in LOSSY else None
+        try:  # Work that was not checked may hide the very step that is now looked for.
+            name = fingerprint(name_of(loop), program, lossy_cut, loop.options.check_finite)
         except NoFingerprintError as cause:
             _warn(loop, cause)
             return Points()
