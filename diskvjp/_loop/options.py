@@ -35,6 +35,7 @@ class Options:
         is_marked: The terms to sample have been marked already, before a loss sank into the step.
         memory_share: The part of `memory_bytes` that the rest of the program leaves to this loop.
         is_strict: A budget that does not even hold the carries is an error, not a warning.
+        is_inner: It takes a few steps within each step of another, too few for a run in the store.
         reason: Why the loop keeps its residuals in a store.
     """
 
@@ -50,6 +51,7 @@ class Options:
     is_marked: bool = False
     memory_share: float = 1
     is_strict: bool = True
+    is_inner: bool = False
     reason: str = "it is a disk loop"
 
 

@@ -2,10 +2,11 @@
 
 A *window* is the frames of a whole segment, on the device. The step gets its own from there, like
 `xs`, so they are never residuals. That needs the rows of each step before it runs: they must follow
-from constants, `xs` and counters alone. Any other read stays in the step, and calls the host there.
+from constants, `xs` and counters alone. Any other read stays in the step, for `traffic`.
 """
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -14,6 +15,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
+from .._bridge.shards import Shards
 from .._loop.loop import Inputs, Loop
 from .._streams.limits import Limits
 from .._streams.ops import Delivery, Put, PutWindow, Rows, is_op, moves_frames
@@ -79,14 +81,7 @@ class Windows:
         self, args: Inputs, wanted: Mask, start: Index, count: Index, length: int, is_last: Index
     ) -> Tree:
         """Return the `wanted` windows of `length` steps from `start`, of which `count` will run."""
-        loop = self.loop
-
-        def inputs_at(at: Index) -> Inputs:
-            count = lambda leaf, by: leaf if by is None else leaf + (by * at).astype(leaf.dtype)
-            carry = jax.tree.map(count, args.carry, self.increments)
-            xs = get_row(args.xs, (loop.length or 0) - 1 - at if loop.reverse else at)
-            return Inputs(args.consts, carry, (None, xs) if loop.masked else xs)
-
+        inputs_at = functools.partial(self._inputs_at, args)
         if not any(wanted):
             return tuple(None for _ in wanted)
         steps, rows_at = start + lax.iota(np.int32, length), lambda at: self.schedule(inputs_at(at))
@@ -96,8 +91,22 @@ class Windows:
         windows = list(planned)
         for at, (op, key) in enumerate(zip(self.reads, self.keys(inputs_at(start)), strict=True)):
             if wanted[at]:
-                windows[at] = op.window(key, planned[at], count, is_last, self._limits)
+                windows[at] = op.window(
+                    key, planned[at], count, is_last, self._limits, self._shards
+                )
         return tuple(each if flag else None for each, flag in zip(windows, wanted, strict=True))
+
+    def read_one(self, args: Inputs, at: Index, wanted: Mask) -> Tree:
+        """Return one step's `wanted` frames, by reads that a `Cache` can serve."""
+        if not any(wanted):
+            return tuple(None for _ in wanted)
+        inputs = self._inputs_at(args, at)
+        # Or XLA might decide once for the rows and once for the step, and round twice.
+        frames = list(lax.optimization_barrier(self.schedule(inputs)))
+        for place, (op, key) in enumerate(zip(self.reads, self.keys(inputs), strict=True)):
+            if wanted[place]:
+                frames[place] = dataclasses.replace(op, limits=self._limits)(key, frames[place])
+        return tuple(each if flag else None for each, flag in zip(frames, wanted, strict=True))
 
     def write(self, deliveries: Tree, is_last: Index) -> None:
         """The steps of a stride each have the same `Put`, whose frames go together."""
@@ -109,7 +118,19 @@ class Windows:
             ]
             if own[0].frames is not None:
                 joined = jax.tree.map(lambda *some: lax.collapse(jnp.stack(some, 1), 0, 2), *own)
-                PutWindow(op, self._limits)(joined, is_last)
+                PutWindow(op, self._limits, self._shards)(joined, is_last)
+
+    @property
+    def _shards(self) -> Shards:
+        return Shards.of(self.loop.types, self.loop.traits.collective_axes)
+
+    def _inputs_at(self, args: Inputs, at: Index) -> Inputs:
+        """Return a step's inputs, of whose carry only the counters are right."""
+        loop = self.loop
+        count = lambda leaf, by: leaf if by is None else leaf + (by * at).astype(leaf.dtype)
+        carry = jax.tree.map(count, args.carry, self.increments)
+        xs = get_row(args.xs, (loop.length or 0) - 1 - at if loop.reverse else at)
+        return Inputs(args.consts, carry, (None, xs) if loop.masked else xs)
 
     @property
     def _limits(self) -> Limits:
