@@ -40,8 +40,7 @@ _FEW_BYTES = 64 * 2**20
 _WINDOW_BYTES = 16 * 2**20
 _WINDOW_STEPS = 8
 _BUS_BYTES_PER_SECOND = 20e9
-# Of an accelerator's memory: the default budget, and what that grows to for a large step. XLA's
-# rematerialisation counts a tape twice, so two of them should fit.
+# Of an accelerator's memory: the default budget, and what that grows to for a large step.
 _DEFAULT_SHARE = 0.45
 _LARGEST_SHARE = 0.75
 
