@@ -1,8 +1,9 @@
 """Checks the programs that an H100 would run, without a GPU. Exits with 1 if any check fails.
 
-Each innermost loop of steps must have a known trip count and hold no conditional, or every step would wait
-for the host. The GPU's temporary memory, less the cotangents of the inputs, must fit the budget.
-With pinned transfers, each sweep's copy must start before a segment's steps and end after them.
+Each innermost loop of steps must have a known trip count and hold no conditional, or every step
+would wait for the host. With pinned transfers, each sweep's copy must start before a segment's
+steps and end after them. The GPU's temporary memory, less the cotangents of the inputs, must fit
+the budget.
 """
 
 import argparse

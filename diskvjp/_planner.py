@@ -94,6 +94,7 @@ class Problem:
         lossy: Records are converted on the device, which takes a second buffer.
         in_pairs: Steps run two at a time if the tape allows, which spares copies of the carry.
         frame_bytes: What one step reads from streams and writes to targets.
+        stream_bytes: The buffers for the reads and the gradients of streams that stay in a step.
         decision_bytes: What one step decides, which a record of a carry holds for each step.
         calls_host: Recomputing a step would call the user's Python, at a cost that cannot be seen.
         device_limit_bytes: All the memory that JAX may use on an accelerator, if that is known.
@@ -114,6 +115,7 @@ class Problem:
     lossy: bool = False
     in_pairs: bool = False
     frame_bytes: int = 0
+    stream_bytes: int = 0
     decision_bytes: int = 0
     calls_host: bool = False
     on_cpu: bool = True
@@ -149,6 +151,8 @@ class Plan:
         decision_bytes: What a record of a carry also holds for each step, so that recomputing
             decides as the forward pass did.
         transfer: `"callback"`, or `"pinned"` if the store asks for that and the budget has room.
+        stream_bytes: The part of `device_bytes` for frames whose index depends on the state, and
+            for those on their way to a stream's gradient.
     """
 
     strategy: str
@@ -166,6 +170,7 @@ class Plan:
     stacked_bytes: int
     decision_bytes: int = 0
     transfer: str = "callback"
+    stream_bytes: int = 0
 
     def in_steps(self, stride: int, length: int | None) -> "Plan":
         """Return it for the user's `length` steps, if it was made for whole strides of them."""
@@ -189,6 +194,8 @@ class Plan:
             "strategy": self.strategy,
             "segments": f"{segments} of {self.segment_length:,} steps",
         }
+        if self.checkpoints and self.segments == 0:
+            rows["segments"] = "none: it is recomputed from its inputs"
         if self.checkpoints:
             rows["checkpoints"] = (
                 f"{self.checkpoints:,} within a segment, and a tape of {self.tape_length:,} steps"
@@ -475,7 +482,7 @@ def _device_bytes(problem: Problem, option: _Option) -> int:
     record = stacks if option.strategy == "residuals" else problem.carry_bytes
     windows = option.segment_length * problem.frame_bytes
     decisions = option.segment_length * _decision_bytes(problem, option)
-    total = problem.working_bytes + stacks + windows + decisions
+    total = problem.working_bytes + stacks + windows + decisions + problem.stream_bytes
     if problem.lossy:
         total += record
     if _transfer(problem).name == "pinned":
@@ -558,4 +565,5 @@ def _describe(problem: Problem, option: _Option) -> Plan:
         stacked_bytes=problem.stacked_bytes,
         decision_bytes=_decision_bytes(problem, option),
         transfer=_transfer(problem).name,
+        stream_bytes=problem.stream_bytes,
     )

@@ -28,6 +28,7 @@ from .._planner import (
 from .._sizes import format_size
 from .._step.decisions import script_of
 from .._step.parts import runs_in_pairs, take_apart, tuned_parts
+from .._step.traffic import room_for, wanted_bytes
 from .._store import OpenStore, Profile
 from .._tracing.cost import count_work
 from .._tracing.op import target_platform
@@ -36,6 +37,7 @@ from .._tracing.traits import traits_of
 from .._tracing.trees import Tree, mask_from, size_bytes
 from .device import limit_bytes, transfer_on
 from .footprint import Footprint, footprint_of
+from .inner import is_on_device, plan_on_device
 from .records import local_shards, stored_bytes
 from .stored_plan import plan_to_resume
 
@@ -84,7 +86,8 @@ def plan_of(loop: Loop) -> Plan:
         problem, plan = _plan(loop, planned_platform(), loop.options.store.assumed_profile())
         if loop.length is None:
             problem = dataclasses.replace(problem, length=rehearsal.while_steps or ASSUMED_STEPS)
-        rehearsal.plans[loop] = seconds_for(problem, plan)
+        # The time of a loop on the device is in that of the loop around it.
+        rehearsal.plans[loop] = (plan, 0) if is_on_device(loop) else seconds_for(problem, plan)
     return rehearsal.plans[loop][0]
 
 
@@ -105,6 +108,8 @@ def _plan(
     budget = options.memory_bytes and max(1, int(options.memory_share * options.memory_bytes))
     footprint = footprint_of(loop, platform, budget or usual_budget_bytes(limit_bytes(platform)))
     problem = _problem(loop, platform, profile, footprint)
+    if is_on_device(loop):
+        return problem, plan_on_device(problem, budget or math.inf)
     fixed = "residuals" if _lets_handles_out(loop) else options.strategy, options.segment_length
     if budget and footprint.margin and budget < least_bytes(problem, *fixed):
         footprint = footprint_of(loop, platform, 0)  # Now every byte matters.
@@ -124,6 +129,8 @@ def _plan(
             stacklevel=2,
         )
         budget = int(_LEEWAY * least)
+    room = room_for(budget or max(usual_budget_bytes(None), 2 * least), least)
+    problem = dataclasses.replace(problem, stream_bytes=min(wanted_bytes(loop), room))
     if store and problem.calls_host and not _has_room_for_residuals(loop, problem, store):
         problem = dataclasses.replace(problem, calls_host=False)
     # A callback needs no memory of its own, so it serves where the wanted transfer has no room.
