@@ -55,7 +55,7 @@ def loss_of(caller: str, fun: Any, args: tuple[Any, ...], argnums: Any = 0) -> L
         raise TypeError(
             f"{caller} takes the function to differentiate, not a {type(fun).__name__}."
         )
-    positions = _positions(caller, argnums, args)
+    positions = positions_of(caller, argnums, args)
     pairs, structure = jax.tree.flatten_with_path(args)
     paths, leaves = [path for path, _ in pairs], [leaf for _, leaf in pairs]
     primals = [
@@ -91,7 +91,7 @@ def loss_of(caller: str, fun: Any, args: tuple[Any, ...], argnums: Any = 0) -> L
     return Loss(arguments, results, pick(primals), names, pick(data))
 
 
-def _positions(caller: str, argnums: Any, args: tuple[Any, ...]) -> set[int]:
+def positions_of(caller: str, argnums: Any, args: tuple[Any, ...]) -> set[int]:
     numbers = argnums if isinstance(argnums, Sequence) else [argnums]
     is_whole = lambda number: isinstance(number, int | np.integer) and not isinstance(number, bool)
     if not numbers or not all(map(is_whole, numbers)):
