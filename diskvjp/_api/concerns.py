@@ -83,9 +83,10 @@ class Concerns:
 def _arrays_left(jaxpr: Jaxpr, budget: int) -> Iterator[_Concern]:
     for growth in growths_in(jaxpr):
         sizes = [each.size_bytes for each in (growth.array, *growth.others)]
+        sizes.append(growth.cotangent_bytes)
         if max(sizes) > min(_NOTABLE_BYTES, _NOTABLE_SHARE * budget):
             message = f"cannot keep memory flat: an array of {growth.array}."
-            if growth.others:
+            if sum(sizes) > growth.array.size_bytes:
                 message += f" With those that come with it, it may take {format_size(sum(sizes))}."
             yield _Concern(growth.array.source, sum(sizes), f"{message} {_advice_on(growth)}")
 

@@ -1,5 +1,6 @@
 """Adds up, for `explain`, what the loops of a traced program will do."""
 
+import collections
 import dataclasses
 import inspect
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from .._plan.records import local_shards
 from .._planner import ASSUMED_STEPS, Plan, seconds_of_work
 from .._rewrite.choice import reason_left
 from .._rewrite.equinox import is_equinox_while
-from .._rewrite.growth import BACKWARD, Growing, growths_in, scratch_in
+from .._rewrite.growth import Growing, growths_in, scratch_in
 from .._rewrite.weights import CONTAINERS, weight_of, weight_under
 from .._tracing import compat
 from .._tracing.cost import count_work, operations_of
@@ -25,6 +26,8 @@ from .traffic import ArrayInFile, Traffic
 
 # A loop that is left is listed if it has this share of the memory.
 _SHARE_THAT_MATTERS = 0.1
+# What the backward pass adds to the arrays that grow is taken to be at most this many times theirs.
+_MOST_UNSEEN = 3
 # A gradient in memory takes about this many forward runs.
 _RUNS_PER_GRADIENT = 3
 
@@ -88,17 +91,18 @@ class Survey:
     def growing(self) -> list[Growing]:
         """Name the loops' own arrays, and as many of the others as XLA's memory has room for."""
         growths = growths_in(staged_of(self._closed).without_dead_code().jaxpr)
-        named = [*(growth.array for growth in growths), *self._residuals]
+        named = _joined([*(growth.array for growth in growths), *self._residuals])
         planned = max((loop.plan.device_bytes for loop in self.loops if loop.plan), default=0)
-        left = self._memory_bytes - planned - sum(array.size_bytes for array in named)
-        by_size = lambda arrays: sorted(arrays, key=lambda array: -array.size_bytes)
-        others = [array for growth in growths for array in growth.others]
-        others += [dataclasses.replace(each, operation=BACKWARD) for each in self._residuals]
-        for array in by_size(others):
-            if array.size_bytes < 2 * left:
+        total = lambda: sum(array.size_bytes for array in named)
+        left = lambda: self._memory_bytes - planned - total()
+        for array in _joined([array for growth in growths for array in growth.others]):
+            if array.size_bytes < 2 * left():
                 named.append(array)
-                left -= array.size_bytes
-        return by_size(named)
+        # No trace of the function shows its cotangents, or the indices that a sort's rule needs.
+        if named and left() > _SHARE_THAT_MATTERS * total():
+            size_bytes = min(left(), _MOST_UNSEEN * total())
+            named.append(Growing(size_bytes, named[0].source, "the backward pass"))
+        return sorted(named, key=lambda array: -array.size_bytes)
 
     def _visit(self, jaxpr: Jaxpr, place: _Place) -> None:
         for eqn in jaxpr.eqns:
@@ -176,3 +180,11 @@ class Survey:
             line = compat.user_line_of(eqn)
             self._residuals.append(Growing(size_bytes, line, "the residuals of a scan"))
         return inside._replace(is_counted=place.cover is not None)
+
+
+def _joined(arrays: list[Growing]) -> list[Growing]:
+    """Return one for each line and operation, largest first."""
+    sizes: collections.Counter[tuple[str, str]] = collections.Counter()
+    for array in arrays:
+        sizes[array.source, array.operation] += array.size_bytes
+    return [Growing(size_bytes, *place) for place, size_bytes in sizes.most_common()]

@@ -30,6 +30,7 @@ from .spans import MixesError, Recipe, Span, StraddlesError, Tiling, recipe_for,
 _LARGE_BYTES = 2**16
 _LARGE_ROW_BYTES = 32
 _MOST_PARTS = 3
+_MANY = 8
 
 # How often a rule is checked within its own derivative, and how deep within any.
 _RULE_REPEATS = 2
@@ -87,10 +88,11 @@ class Framer:
         stacks: Variables that exist only a row at a time: a loop's stacked outputs.
         timed: Those that follow from them frame by frame, and so cannot be read either. Any other
             is made by frames if it is large and that is possible, and is read otherwise.
+        steps: That loop's length.
     """
 
     def __init__(
-        self, jaxpr: Jaxpr, stacks: Container[Var] = (), timed: Container[Var] = ()
+        self, jaxpr: Jaxpr, stacks: Container[Var] = (), timed: Container[Var] = (), steps: int = 0
     ) -> None:
         self._makers = {var: (eqn, at) for eqn in jaxpr.eqns for at, var in enumerate(eqn.outvars)}
         self._readers: dict[Var, list[tuple[JaxprEqn, int]]] = {}
@@ -98,7 +100,7 @@ class Framer:
             for at, var in enumerate(eqn.invars):
                 if isinstance(var, Var):
                     self._readers.setdefault(var, []).append((eqn, at))
-        self._stacks, self._timed = stacks, timed
+        self._stacks, self._timed, self._steps = stacks, timed, steps
         self.streams = {eqn.outvars[0] for eqn in jaxpr.eqns if is_op(Whole, eqn)}
         self._streamed = _reached_from(self.streams, jaxpr)
         self._found: dict[tuple[Var, Span | None], Frames] = {}
@@ -203,10 +205,19 @@ class Framer:
                 raise MixesError
             return Frames(var, span) if var in self._stacks else (yield from self._made(var, span))
         is_made = span and var in self._makers and self.matters(var, span.axis, span.width)
+        is_made = span and is_made and not self._is_wasteful(var, span)
         if span and is_made and not self._has_extreme_in_time(var, span.axis):
             with contextlib.suppress(MixesError):
                 return (yield from self._made_in_parts(var, span, _MOST_PARTS))
         return Frames(var, span)
+
+    def _is_wasteful(self, var: Var, span: Span) -> bool:
+        """Each step reads a frame's operands, due or not: too much for the data's daily means."""
+        maker, _ = self._makers[var]
+        if span.count == 1 or maker.primitive.name not in (*REDUCTIONS, "dot_general"):
+            return False
+        most_bytes = max(size_bytes(operand.aval) for operand in maker.invars)
+        return _MANY * span.count <= self._steps and _MANY * size_bytes(var.aval) <= most_bytes
 
     def _has_extreme_in_time(self, var: Var, axis: int) -> bool:
         """Then it is made whole anyway, and a frame made anew might not equal that extreme."""

@@ -28,7 +28,6 @@ from .weights import CONTAINERS, weight_of
 
 RETURNED = "the function's result"
 ANOTHER_LOOP = "another loop"
-BACKWARD = "the backward pass"
 
 _MANY_ROWS = 128
 _ARITHMETIC = ELEMENTWISE - {"select_n", "convert_element_type"}
@@ -68,6 +67,7 @@ class Growth(NamedTuple):
     array: Growing
     role: Role
     others: list[Growing]
+    cotangent_bytes: int
 
 
 def growths_in(jaxpr: Jaxpr) -> list[Growth]:
@@ -107,10 +107,14 @@ class _Graph:
             for each in filter(self._is_kept, arrays):
                 maker = self._makers[each].eqn
                 sizes[compat.user_line_of(maker), _name(maker)] += size_bytes(each.aval)
-            if floats := [size_bytes(each.aval) for each in (var, *arrays) if is_float(each.aval)]:
-                sizes[source, BACKWARD] = max(floats)  # A cotangent.
+            floats = [size_bytes(each.aval) for each in (var, *arrays) if is_float(each.aval)]
             others = [Growing(size, *place) for place, size in sizes.items()]
-            yield Growth(Growing(size_bytes(var.aval), source, operation), role, others)
+            yield Growth(
+                Growing(size_bytes(var.aval), source, operation),
+                role,
+                others,
+                max(floats, default=0),
+            )
 
     def _beginnings(self) -> Iterator[tuple[Any, ...]]:
         """Yield the arrays that loops fill or read, each with its role, line and operation."""
@@ -118,8 +122,8 @@ class _Graph:
             if (anatomy := _anatomy(eqn)) is None:
                 continue
             for at, var in enumerate(results):
-                is_stack = at >= len(anatomy.carry) and is_large(var)
-                if (is_stack or at in anatomy.buffers) and (keeper := self._keeper(var, eqn)):
+                has_rows = at >= len(anatomy.carry) or at in anatomy.buffers
+                if has_rows and is_large(var) and (keeper := self._keeper(var, eqn)):
                     yield var, Role.BUFFER if anatomy.length is None else Role.STACK, *keeper
             read = (var for at, var in enumerate(operands) if at not in anatomy.carry)
             for var in variables(read):

@@ -57,7 +57,7 @@ class Trajectory:
         self.late = late_variables(jaxpr, eqn)
         is_plain = lambda var: not jax.dtypes.issubdtype(var.aval.dtype, jax.dtypes.extended)
         self.tilings = {var: Tiling(0) for var in eqn.outvars[loop.carry :] if is_plain(var)}
-        self.framer = Framer(jaxpr, self.stacks, self.tilings)
+        self.framer = Framer(jaxpr, self.stacks, self.tilings, loop.length)
         self.pieces = {
             var: self._pieces_of(var, Tiling(0), self.framer.frames) for var in self.tilings
         }

@@ -9,8 +9,10 @@ from jax import lax
 from jax.scipy.ndimage import map_coordinates
 
 import diskvjp
+from diskvjp._rewrite.consumers import sink_consumers
 from diskvjp._rewrite.running import running_accumulators
 from diskvjp._rewrite.trajectory import Trajectory
+from diskvjp._tracing.staged import stage
 
 from .test_trajectories import largest_temporary
 
@@ -154,11 +156,22 @@ def test_they_pass_through_transformations(name, store):
 def test_they_read_a_stream_as_they_would_a_trajectory(store):
     def loss(p, d):
         others = (binned(d * p[0]).max(1) ** 2).sum() + (jnp.cumsum(d * p[1], 0) ** 2).mean()
+        others += ((binned(rollout(p / 2)).mean(1) - binned(d).mean(1)) ** 2).sum()
         return misfit(rollout(p)[tuple(POINTS)] - d[tuple(POINTS)]) + others
 
     with uses(store):
         ours = jax.value_and_grad(diskvjp.offload(loss, store=store))(RATE, diskvjp.stream(DATA))
         assert_close(ours, jax.value_and_grad(loss)(RATE, DATA))
+
+
+def test_a_step_does_not_read_a_whole_bin_of_the_data():
+    loss = lambda p, d: binned(rollout(p)).sum(1) - binned(d).sum(1)
+    function = stage(lambda *args: loss(*args).sum(), *map(jax.typeof, (RATE, DATA)))
+    (scan,) = (eqn for eqn in function.jaxpr.eqns if eqn.primitive.name == "scan")
+    sunk = sink_consumers(function, Trajectory(function.jaxpr, scan))
+    (scan,) = (eqn for eqn in sunk.jaxpr.eqns if eqn.primitive.name == "scan")
+    made = (var for eqn in (scan, *scan.params["jaxpr"].jaxpr.eqns) for var in eqn.outvars)
+    assert max(var.aval.size for var in made) == START.size
 
 
 @pytest.mark.parametrize("is_compared", [False, True])
