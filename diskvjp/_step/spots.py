@@ -231,7 +231,7 @@ class _While(_Spot):
             own = given.map(lambda trips: get_row(trips.log, trip))
             carry, made = self._body.run([*consts[split:], *old], own)
             if alive.ndim:  # `vmap` has given each lane a condition of its own.
-                carry = tuple(_in_lanes(alive, *both) for both in zip(carry, old, strict=True))
+                carry = tuple(in_lanes(alive, *both) for both in zip(carry, old, strict=True))
             made = Trips(counts + alive.astype(np.int32), set_row(log, trip, made))
             return _Looping(trip + 1, alive_at(trip + 1, carry), carry, made)
 
@@ -294,7 +294,7 @@ def _can_be_recorded(eqn: JaxprEqn, inside: list[JaxprEqn]) -> bool:
     return has_results and not any(map(op_of, (eqn, *inside)))
 
 
-def _in_lanes(alive: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
+def in_lanes(alive: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
     sharding = jax.typeof(new).sharding
     sharding = sharding if any(sharding.spec) else None
     flags = lax.broadcast_in_dim(alive, new.shape, range(alive.ndim), out_sharding=sharding)

@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.lax import cond, while_loop
 
 from .._bridge.marks import as_uniform, retype
@@ -29,6 +30,7 @@ from .._errors import warn
 from .._tracing.trees import get_row, set_row, types_of
 from .ops import Rows
 
+_NO_WINDOW = -1
 _GROWTH = 4
 # This share of a window lies behind the row, for a solver that rejects a step.
 _BEHIND_SHARE = 8
@@ -98,34 +100,42 @@ class Cache:
         """Return what `read(key, rows)` does."""
         key, rows = as_uniform((key, rows.ravel()))
 
-        def refill(loop: tuple[Any, CacheState, Any, Any]) -> tuple[Any, CacheState, Any, Any]:
-            state = self._refilled(loop[1], read, key, rows, warning)
-            _, window, frames = self._look(state, key, rows)
-            return jnp.bool_(True), state, window, frames
+        def refill(loop: tuple[Any, Any, CacheState]) -> tuple[Any, Any, CacheState]:
+            state = loop[2]
+            window = jnp.argmin(state.used).astype(np.int32)
+            state = self._refilled(state, window, read, key, rows, warning)
+            return window, self._frames(state, window, rows), state
 
         # The frames go through the loop, which makes one trip or none. Were they sliced after it,
         # XLA would fuse that into their use, beyond the next refill, and so copy all the windows.
-        is_hit, window, frames = self._look(state, key, rows)
-        first = is_hit, state, window, frames
-        _, state, window, frames = while_loop(lambda loop: ~loop[0], refill, first)
+        window = self._window_with(state.tags, key, rows)
+        first = window, self._frames(state, window, rows), state
+        window, frames, state = while_loop(lambda loop: loop[0] == _NO_WINDOW, refill, first)
         clock = state.clock + 1
         state = state._replace(used=set_row(state.used, window, clock), clock=clock)
         return state, retype(frames.reshape(read.out_types.shape), read.out_types)
 
-    def _look(self, state: CacheState, key: jax.Array, rows: jax.Array) -> tuple[Any, Any, Any]:
-        """Return whether a window has the rows, and if so which, and their frames."""
-        tags = state.tags
-        places, rest = jnp.divmod(rows[None] - tags.first, jnp.maximum(tags.stride, 1))
-        is_in = (rest == 0) & (places >= 0) & (places < tags.count[:, None])
-        has_rows = _has_key(tags, key) & jnp.all(is_in, 1)
-        window = jnp.argmax(has_rows).astype(np.int32)
-        places = window * self.length + get_row(places, window)
+    def _window_with(self, tags: _Tag, key: jax.Array, rows: jax.Array) -> jax.Array:
+        offsets, strides = rows[None] - tags.first, jnp.maximum(tags.stride, 1)
+        is_in = (offsets >= 0) & (lax.div(offsets, strides) < tags.count[:, None])
+        has_rows = _has_key(tags, key) & jnp.all(is_in & (lax.rem(offsets, strides) == 0), 1)
+        return jnp.max(jnp.where(has_rows, lax.iota(np.int32, self.windows), _NO_WINDOW))
+
+    def _frames(self, state: CacheState, window: jax.Array, rows: jax.Array) -> jax.Array:
+        tag = get_row(state.tags, window)
+        places = window * self.length + lax.div(rows - tag.first, jnp.maximum(tag.stride, 1))
         if rows.size == 1:
-            return jnp.any(has_rows), window, get_row(state.frames, places[0])
-        return jnp.any(has_rows), window, jax.vmap(get_row, (1, 0))(state.frames, places)
+            return get_row(state.frames, places[0])
+        return jax.vmap(get_row, (1, 0))(state.frames, places)
 
     def _refilled(
-        self, state: CacheState, read: Rows, key: jax.Array, rows: jax.Array, warning: "JumpWarning"
+        self,
+        state: CacheState,
+        window: jax.Array,
+        read: Rows,
+        key: jax.Array,
+        rows: jax.Array,
+        warning: "JumpWarning",
     ) -> CacheState:
         tag, has_jumped = self._next_tag(state.tags, key, rows)
         places = jnp.arange(self.length, dtype=np.int32)[:, None]
@@ -134,9 +144,8 @@ class Cache:
         misses = _after_a_miss(state.misses, state.clock, has_jumped)
         count = warning.given_if(misses.score >= _JUMPS_TO_WARN * _READS_FOR_A_JUMP, tag.count)
         fetched = as_uniform(read.window(key, wanted, count, jnp.bool_(False), read.limits))
-        window = jnp.argmin(state.used).astype(np.int32)
         fetched = fetched.reshape(self.length, *state.frames.shape[1:])
-        frames = jax.lax.dynamic_update_slice_in_dim(state.frames, fetched, window * self.length, 0)
+        frames = lax.dynamic_update_slice_in_dim(state.frames, fetched, window * self.length, 0)
         misses = misses._replace(score=misses.score % (_JUMPS_TO_WARN * _READS_FOR_A_JUMP))
         return state._replace(frames=frames, tags=set_row(state.tags, window, tag), misses=misses)
 

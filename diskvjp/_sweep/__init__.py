@@ -10,6 +10,7 @@
 | `stepper`, `repeat`, `revolve` | the steps within a segment |
 | `backward_step` | the step that a strategy runs over the residuals |
 | `drift` | checks that a recomputed segment ends where the first run did |
+| `buffering` | takes caches and queues to the reads and `Add`s that stay in a step |
 | `finite` | `check_finite` |
 | `streaming` | the sweep of a loop that is not differentiated |
 """

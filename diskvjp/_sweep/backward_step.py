@@ -24,12 +24,13 @@ class BackwardStep:
     """An adjoint's backward step, for one set of `cotangents`.
 
     Attributes:
+        step: As it is compiled, with a `Saved` as its `consts`.
         xs_types: What it reads of the forward step's `xs`.
     """
 
     def __init__(self, adjoint: Adjoint, stepper: Stepper, cotangents: Inputs) -> None:
         step = undo_step(adjoint, stepper.platform)
-        self._step = step = step.only(mask_of(step.out_types))
+        self.step = step = step.only(mask_of(step.out_types))
         self._stepper, self._cotangents = stepper, cotangents
         self.xs_types = step.in_types[0].consts.xs
         self.watch = None
@@ -38,7 +39,7 @@ class BackwardStep:
 
     def start(self) -> Outputs:
         """Return the backward loop's first carry, and room for its stacked outputs."""
-        stacks = zeros(self._stepper.loop.stack(self._step.out_types.ys))
+        stacks = zeros(self._stepper.loop.stack(self.step.out_types.ys))
         return Outputs(self._cotangents.carry, stacks)
 
     def enter(self, back: Outputs) -> _Within:
@@ -53,10 +54,10 @@ class BackwardStep:
 
     def _undo(self, segment: Segment, at: Index, stored: Tree, state: _Within) -> _Within:
         stepper, back = self._stepper, state.back
-        saved = Saved(stepper.consts, stepper.xs(segment, at), stored)
+        saved = Saved(stepper.consts, stepper.xs(self.xs_types, segment, at), stored)
         args = Inputs(saved, back.carry, stepper.rows(self._cotangents.xs, at))
         if self.watch:
             (carry, ys), marks = self.watch.over(lambda step: step(args), at, state.marks)
         else:
-            (carry, ys), marks = self._step(args), None
+            (carry, ys), marks = self.step(args), None
         return _Within(Outputs(carry, set_row(back.ys, stepper.position(at), ys)), marks)

@@ -39,7 +39,7 @@ class _Blocks(NamedTuple):
 
     back: Tree
     tape: Tree
-    end: Signature
+    end: Signature | None
 
 
 class Carries(Strategy):
@@ -94,10 +94,10 @@ class Carries(Strategy):
         return self._signer.first_check(seal)
 
     def undo(self, segment: Segment, undo: Undo, state: Undoing) -> Undoing:
-        assert state.check is not None
-        length = self.plan.tape_length
+        """Without a `check`, nothing is signed. Without `room`, the segment has its own."""
+        length, check, room = self.plan.tape_length, state.check, state.room or self.room()
         # Taken first, so that XLA may let the steps overwrite the carry.
-        start = self._signer.sign(segment.carry)
+        start = check and self._signer.sign(segment.carry)
 
         def advance(carry: Tree, block: Index, later_block: Index) -> Tree:
             first = self.stepper.start(self._plain, carry, segment.start + block * length)
@@ -107,16 +107,17 @@ class Carries(Strategy):
         def undo_block(carry: Tree, block: Index, blocks: _Blocks) -> _Blocks:
             return self._undo_block(segment, undo, carry, segment.start + block * length, blocks)
 
-        blocks, checkpoints = _Blocks(state.back, state.room.tape, self._signer.unknown()), None
+        blocks, checkpoints = _Blocks(state.back, room.tape, check and self._signer.unknown()), None
         if self._revolve:
             count = parts_of(segment.stop - segment.start, length)
             blocks, checkpoints = self._revolve.visit(
-                count, segment.carry, state.room.checkpoints, advance, undo_block, blocks
+                count, segment.carry, room.checkpoints, advance, undo_block, blocks
             )
         else:
             blocks = undo_block(segment.carry, jnp.int32(0), blocks)
-        check = self._signer.compare(state.check, segment, start, blocks.end)
-        return Undoing(blocks.back, check, _Stacks(checkpoints, blocks.tape))
+        if check and start and blocks.end:
+            check = self._signer.compare(check, segment, start, blocks.end)
+        return Undoing(blocks.back, check, state.room and _Stacks(checkpoints, blocks.tape))
 
     def apply(self, segment: Segment, linear: Undo, back: Tree) -> tuple[Tree, Tree]:
         """Each step's residuals are used at once, so this needs no tape."""
@@ -145,6 +146,8 @@ class Carries(Strategy):
             taped = stepper.advance(self._taping, segment, first, stop, self.block_counts)
             last, tape = lambda: taped.carry, taped.tape
             back = self.over_tape(undo, start, stop, tape, blocks.back, reverse=True)
+        if blocks.end is None:
+            return _Blocks(back, tape, None)
         sign = lambda: self._signer.sign(last())
         if not self._revolve:
             return _Blocks(back, tape, sign())

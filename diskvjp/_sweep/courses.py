@@ -22,8 +22,6 @@ from .repeat import part_counts, parts_of
 from .stepper import Stepper, Stepping
 from .strategy import Strategy, Undoing
 
-MOST_STEPS = 2**31 - 1
-
 
 @dataclasses.dataclass(frozen=True)
 class ForwardCourse:

@@ -114,16 +114,17 @@ class Stepper:
     def step(
         self, step: Staged, segment: Segment, carry: Tree, at: Index, alive: jax.Array | None = None
     ) -> Taped:
-        args = Inputs(self.consts, carry, self.xs(segment, at, alive))
+        args = Inputs(self.consts, carry, self.xs(step.in_types[0].xs, segment, at, alive))
         if self.given is not None:
             return step(args, get_row(self.given.decisions.log, at), self.given.is_valid)
         if segment.decisions is None:
             return step(args)
         return step(args, get_row(segment.decisions, at - segment.start))
 
-    def xs(self, segment: Segment, at: Index, alive: jax.Array | None = None) -> StepXs:
-        frames = get_row(segment.frames, at - segment.start)
-        return StepXs(self.rows(self.args.xs, at, alive), frames)
+    def xs(
+        self, types: StepXs, segment: Segment, at: Index, alive: jax.Array | None = None
+    ) -> StepXs:
+        return StepXs(self.rows(self.args.xs, at, alive), segment.frames(at, types))
 
     def rows(self, stacked: Tree, at: Index, alive: jax.Array | None = None) -> Tree:
         """Return a step's slices, and before them its live lanes if the loop is masked."""

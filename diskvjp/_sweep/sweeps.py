@@ -12,11 +12,13 @@ sweep is replayed from the loop's inputs, and the backward sweep goes on where i
 
 A sweep of a resumable job starts from the furthest point that the job has, and saves more as it
 goes. `ports/snapshots.py` names them. In any other sweep, the points do nothing.
+
+A loop that is *on the device* (`_plan/inner.py`) has one segment and no record.
 """
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -25,14 +27,16 @@ from jax import lax
 from jax.lax import while_loop
 
 from .._bridge.channel import NO_RUN, Token
-from .._bridge.marks import as_uniform, retype
+from .._bridge.marks import as_uniform
 from .._bridge.points import Points
 from .._loop.adjoint import Adjoint, Taped
 from .._loop.loop import Inputs, Loop, Outputs
+from .._plan.inner import MOST_STEPS, is_on_device
 from .._plan.planning import plan_of, planned_platform
 from .._step.decisions import NestedScript
 from .._step.parts import runs_in_pairs, tuned_parts
 from .._step.spots import Given, Trips, if_logged_whole
+from .._step.traffic import traffic_of
 from .._tracing.staged import Staged, stage
 from .._tracing.traits import Traits
 from .._tracing.trees import (
@@ -41,13 +45,12 @@ from .._tracing.trees import (
     fill,
     is_empty,
     keep,
-    stacked_types,
     zeros,
 )
 from .backward_step import BackwardStep
+from .buffering import nan_unless, shares_buffers, with_buffers
 from .carries import Carries
 from .courses import (
-    MOST_STEPS,
     Accompanying,
     AlongsideCourse,
     BackwardCourse,
@@ -58,14 +61,17 @@ from .drift import seal_words
 from .driver import Index, Port, sweep, sweep_without_store
 from .finite import Watch, watch_carry
 from .ports.faults import Faults
+from .ports.inputs import FirstCarry
 from .ports.progress import Progress
-from .ports.reads import StreamReads
+from .ports.reads import SingleReads, StreamReads
 from .ports.records import open_channel, record_reads, record_writes
 from .ports.snapshots import Resuming, is_resumable
 from .ports.writes import StreamWrites
 from .residuals import Residuals
 from .stepper import Stepper, Stepping
 from .strategy import Strategy, Undoing
+
+T = TypeVar("T")
 
 _STRATEGIES: dict[str, type[Strategy]] = {"carries": Carries, "residuals": Residuals}
 
@@ -129,6 +135,7 @@ class Sweeps:
             trips=as_uniform(trips),
         )
         self._strategy = strategy(self._stepper, parts, plan)
+        self._is_on_device, self._stream_bytes = is_on_device(loop), plan.stream_bytes
         resumable = is_resumable(loop)
         self._channel = open_channel(loop, self._strategy, lanes, traits, in_order, resumable)
         self._resuming = Resuming(loop, self._channel, args, is_on=resumable and not in_order)
@@ -136,10 +143,10 @@ class Sweeps:
     def forward(self, wanted_ys: Mask) -> tuple[Outputs, Receipt]:
         step = self._parts.first_run(self._strategy.recording_step(), wanted_ys, self._again)
         course, first = self._from_the_start(self._stepper, step)
+        if self._is_on_device:
+            return self._results(*self._run_forward(course, first, None))
         points = self._resuming.forward(wanted_ys, writes=not self._again)
-        progress = self._progress("forward", self._loop.length)
-        token, last = self._record(course, progress, points, self._channel.start(), first)
-        return self._results(last, self._channel.finish(token))
+        return self._results(*self._run_forward(course, first, points))
 
     def forward_nested(
         self, wanted_ys: Mask, script: NestedScript, given: Given, records: bool
@@ -148,6 +155,7 @@ class Sweeps:
 
         Follow the `given` decisions where they are valid. Return those that it has taken too.
         """
+        records = records and not self._is_on_device
 
         def taping(*args: Tree) -> Taped:
             results = script.step(*args)
@@ -158,38 +166,57 @@ class Sweeps:
         stepper = dataclasses.replace(self._stepper, given=if_logged_whole(given))
         course, first = self._from_the_start(stepper, step)
         first = first._replace(log=zeros(script.log_types))
-        progress = self._progress("forward", self._loop.length)
-        if records:
-            token, last = self._record(course, progress, Points(), self._channel.start(), first)
-            ticket = self._channel.finish(token)
-        else:
-            reads, writes = self._reads(step.in_types[0].xs), StreamWrites(self._parts.windows)
-            ports = progress, reads, writes, self._faults(course.watch)
-            last = sweep_without_store(course, ports, first)
-            ticket = jnp.broadcast_to(NO_RUN, (*self._lanes, len(NO_RUN)))
+        last, ticket = self._run_forward(course, first, Points() if records else None)
         return self._results(last, ticket), Trips(last.trips, last.log)
 
     def backward(self, adjoint: Adjoint, receipt: Receipt, cotangents: Inputs) -> Outputs:
         """Run the adjoint's backward step over the whole loop."""
-        loop, stepper, strategy = self._loop, self._stepper, self._strategy
-        trips = stepper.trips
+        undo = BackwardStep(adjoint, self._stepper, cotangents)
+        run = lambda: self._run_backward(adjoint, undo, receipt, cotangents)
+        return self._with_buffers(run, self._strategy.replay_step(), undo.step)
+
+    def _run_forward(
+        self, course: ForwardCourse, first: Stepping, points: Points | None
+    ) -> tuple[Stepping, jax.Array]:
+        """Return the last state and the ticket. Without `points`, record nothing."""
+        progress = self._progress("forward", self._loop.length)
+
+        def run() -> tuple[Stepping, jax.Array]:
+            if points is not None:
+                token, last = self._record(course, progress, points, self._channel.start(), first)
+                return last, self._channel.finish(token)
+            reads = self._reads(course.step.in_types[0].xs)
+            ports = progress, reads, StreamWrites(self._parts.windows), self._faults(course.watch)
+            last = sweep_without_store(course, ports, first)
+            return last, jnp.broadcast_to(NO_RUN, (*self._lanes, len(NO_RUN)))
+
+        return self._with_buffers(run, course.step)
+
+    def _run_backward(
+        self, adjoint: Adjoint, undo: BackwardStep, receipt: Receipt, cotangents: Inputs
+    ) -> Outputs:
+        loop, strategy, trips = self._loop, self._strategy, self._stepper.trips
         steps = jnp.int32(loop.length) if trips is None else jnp.max(trips, initial=0)
-        undo = BackwardStep(adjoint, stepper, cotangents)
         readers = [each.in_types[0].xs for each in strategy.steps_run_again()]
         reads = self._reads(undo.xs_types, *readers)
-        back = undo.start()
+        back, carry = undo.start(), keep(self._args.carry, self._parts.needed)
         if self._in_order and strategy.is_linear_map_free:
-            first = Accompanying(jnp.int32(0), keep(self._args.carry, self._parts.needed), back)
-            ports = Progress(loop, "forward", steps), reads
+            first = Accompanying(jnp.int32(0), carry, back)
+            ports: Sequence[Port] = Progress(loop, "forward", steps), reads
             return sweep_without_store(AlongsideCourse(strategy, undo, steps), ports, first).back
 
         course = BackwardCourse(strategy, undo, steps, self._in_order)
+        if self._is_on_device:
+            state = Reading(course.segments, Undoing(back, check=None), is_stuck=jnp.bool_(False))
+            ports = FirstCarry(carry), reads, self._faults(undo.watch)
+            return sweep_without_store(course, ports, state).undoing.back
+
         undoing = Undoing(back, strategy.first_check(receipt.seal))
         state = Reading(course.segments, undoing, is_stuck=jnp.bool_(True))
         points = self._resuming.backward(adjoint, (trips, cotangents))
         token, state = points.resume(course.point, self._channel.open(receipt.ticket), state)
         state = self._read_until_done(course, reads, points, token, state)
-        return jax.tree.map(lambda leaf: _nan_unless(state.left == 0, leaf), state.undoing.back)
+        return jax.tree.map(lambda leaf: nan_unless(state.left == 0, leaf), state.undoing.back)
 
     def _from_the_start(self, stepper: Stepper, step: Staged) -> tuple[ForwardCourse, Stepping]:
         length = self._loop.length
@@ -200,7 +227,8 @@ class Sweeps:
         return course, stepper.counting_trips(first)
 
     def _results(self, last: Stepping, ticket: jax.Array) -> tuple[Outputs, Receipt]:
-        loop, seal = self._loop, self._strategy.seal(last.carry)
+        loop = self._loop
+        seal = None if self._is_on_device else self._strategy.seal(last.carry)
         seal = jnp.broadcast_to(
             np.uint32(0) if seal is None else seal, (*self._lanes, seal_words(loop))
         )
@@ -277,8 +305,7 @@ class Sweeps:
         course, one = self._replaying(jnp.int32(1)), jnp.int32(1)
         tape = self._strategy.empty_tape(course.step, self._segment_length)
         state = self._first(course.step)._replace(tape=tape)
-        frames = zeros(stacked_types(course.step.in_types[0].xs.frames, 1))
-        segment = course.next_segment(state)._replace(frames=frames)
+        segment = course.next_segment(state)._replace(frames=lambda _, types: zeros(types.frames))
         state = course.stepper.advance(course.step, segment, state, one, None)
         return self._strategy.record_of(segment._replace(carry=state.carry, tape=state.tape))
 
@@ -301,10 +328,10 @@ class Sweeps:
         return Faults(self._loop, self._channel.record_type.shards, watch)
 
     def _reads(self, *readers: Tree) -> Port:
+        if self._is_on_device or shares_buffers(self._loop):
+            return SingleReads(self._parts.windows, self._args)
         return StreamReads(self._parts.windows, self._args, self._segment_length, readers)
 
-
-def _nan_unless(fine: jax.Array, value: jax.Array) -> jax.Array:
-    if not jnp.issubdtype(value.dtype, jnp.inexact):
-        return value
-    return retype(jnp.where(fine, value, np.nan), jax.typeof(value))
+    def _with_buffers(self, run: Callable[[], T], *steps: Staged) -> T:
+        traffic = traffic_of(*(step.jaxpr for step in steps))
+        return with_buffers(self._loop, traffic.buffers(self._stream_bytes), run)
