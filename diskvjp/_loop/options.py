@@ -34,6 +34,7 @@ class Options:
     Attributes:
         is_marked: The terms to sample have been marked already, before a loss sank into the step.
         memory_share: The part of `memory_bytes` that the rest of the program leaves to this loop.
+        store_share: The part of the store's `max_bytes` that scratch arrays leave to it.
         is_strict: A budget that does not even hold the carries is an error, not a warning.
         is_inner: It takes a few steps within each step of another, too few for a run in the store.
         reason: Why the loop keeps its residuals in a store.
@@ -50,6 +51,7 @@ class Options:
     check_finite: bool = False
     is_marked: bool = False
     memory_share: float = 1
+    store_share: float = 1
     is_strict: bool = True
     is_inner: bool = False
     reason: str = "it is a disk loop"
