@@ -9,8 +9,8 @@ import pytest
 from checks import assert_close
 from jax import lax
 
-from benchmarks import measure, peers, tuning, workloads
-from benchmarks.h100 import innermost_loops
+from benchmarks import device, measure, peers, tuning, workloads
+from benchmarks.h100 import innermost_loops, pinned_copies, unpinned_loans
 
 GRADIENT = np.array([1.0, -2.0, 0.1])
 
@@ -56,3 +56,24 @@ def test_only_innermost_loops_are_reported_with_their_counts_and_conditionals():
     loops = innermost_loops(jax.jit(program).lower(jnp.ones(4096), 5).compile().as_text())
     assert len(loops) == 2
     assert {(loop.trip_count, loop.has_conditional) for loop in loops} == {(7, False), (None, True)}
+
+
+@pytest.mark.parametrize(("order", "overlaps"), [("swd", True), ("sdw", False), ("wsd", False)])
+def test_a_copy_overlaps_only_if_the_steps_lie_between_its_start_and_its_end(order, overlaps):
+    lines = {
+        "s": "%start = (u32[8]{0:S(5)}, u32[8]{0}, u32[]) copy-start(%parcel)",
+        "w": "%steps = (s32[], f32[4]{0}) while(%state), condition=%c, body=%b",
+        "d": "%done = u32[8]{0:S(5)} copy-done(%start)",
+    }
+    lend = '%lend = u32[8]{0:S(5)} custom-call(%p), custom_call_target="xla_buffer_python_gpu"'
+    hlo = "\n  ".join(["%body (p: u32[8]) -> u32[8] {", lend, *map(lines.get, order)]) + "\n}"
+    assert [(copy.to_host, copy.spans_steps) for copy in pinned_copies(hlo)] == [(True, overlaps)]
+    assert (unpinned_loans(hlo), unpinned_loans(hlo.replace(":S(5)", ""))) == (0, 1)
+
+
+def test_a_stage_that_fails_or_hangs_is_a_fault_in_the_report():
+    failed = device.run_stage(["json.tool", "missing.json"], 60)
+    hung = device.run_stage(["timeit", "import time; time.sleep(60)"], 0.5)
+    faults = device.faults_in({"a": failed.report(), "b": {"c": hung.report()}, "d": {}})
+    assert len(faults) == 2 and "status" in faults[0] and "b c: it was stopped" in faults[1]
+    assert "missing.json" in failed.log

@@ -99,8 +99,18 @@ def _lower_lending(
 
     if compat.spans_devices(ctx):  # Each device would be lent the same record.
         return _lower(ctx, *operands, function=on_a_copy, results=ctx.avals_out)
+    on_cpu = compat.lowering_platform(ctx) == "cpu"
+
+    def on_the_buffer(_context: Any, results: Any, *_args: Any) -> None:
+        _, buffer = results
+        if on_cpu:
+            address = np.asarray(buffer).ctypes.data
+        else:  # NumPy is refused a GPU's buffer, wherever that lies.
+            address, _ = buffer.__cuda_array_interface__["data"]
+        function(words_at(address, *buffer.shape))
+
     in_place = buffer_callback(
-        lambda _context, results, *_: function(_on_host(results[1])),
+        on_the_buffer,
         tuple(ctx.avals_out),
         has_side_effect=True,
         input_output_aliases={0: 0, 1: 1},
@@ -108,15 +118,6 @@ def _lower_lending(
     lowered = mlir.lower_fun(in_place)(ctx, *operands)
     compat.wrap_latest_callback(ctx, interruptible)
     return lowered
-
-
-def _on_host(buffer: Any) -> np.ndarray:
-    """Return a view of a buffer of words. A GPU's buffers tell only their address."""
-    try:
-        return np.asarray(buffer)
-    except jax.errors.JaxRuntimeError:
-        address, _ = buffer.__cuda_array_interface__["data"]
-    return words_at(address, *buffer.shape)
 
 
 def words_at(address: int, count: int) -> np.ndarray:

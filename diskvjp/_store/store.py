@@ -14,7 +14,7 @@ import numbers
 import os
 import secrets
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, Self
 
@@ -333,9 +333,14 @@ def store_at(uri: str, opened: bool) -> Store:
         return _shared[uri]
 
 
-def private_store() -> Store:
-    """Return a store in memory that ignores the environment's settings."""
-    return Store(_Settings("memory://", max_bytes=None))
+@contextlib.contextmanager
+def private_store() -> Iterator[Store]:
+    """Yield a store in memory that ignores the environment, and ends without waiting for JAX."""
+    store = Store(_Settings("memory://", max_bytes=None))
+    try:
+        yield store
+    finally:
+        store._close_now()
 
 
 def find_store(id: int) -> OpenStore | None:

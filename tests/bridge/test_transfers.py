@@ -196,3 +196,12 @@ def test_a_gpu_that_keeps_others_waiting_warns_of_the_abort(monkeypatch):
     with coupled.watch()():
         time.sleep(0.02)
     assert len(said) == 1
+
+
+@pytest.mark.parametrize("transfer", ["callback", "pinned"])
+def test_a_program_holds_nothing_of_its_store_so_the_compilation_cache_serves(transfer, tmp_path):
+    def text(folder):
+        with diskvjp.open_store(tmp_path / folder, transfer=transfer) as store:
+            return gradient(store).lower(PARAMS).as_text()
+
+    assert text("one") == text("another")
