@@ -17,6 +17,7 @@ import numpy as np
 from jax.extend.core import Jaxpr
 
 from .._ad.convert import as_plain_jax
+from .._ad.scratch import WithScratch
 from .._backends.machine import memory_left_bytes
 from .._streams.ops import moves_frames
 from .._tracing.jaxprs import all_equations, op_of
@@ -87,6 +88,8 @@ def equations_within(jaxpr: Jaxpr) -> Iterator[Any]:
         yield eqn
         if loop := loop_behind(eqn):
             yield from equations_within(loop.step.jaxpr)
+        elif (op := op_of(eqn)) and isinstance(op.innermost, WithScratch):
+            yield from equations_within(op.innermost.function.jaxpr)
 
 
 def loop_behind(eqn: Any) -> Any:

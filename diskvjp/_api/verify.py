@@ -17,8 +17,10 @@ import jax
 import numpy as np
 from jax.extend.core import Jaxpr
 
+from .._streams.perturbed import DIRECTIONS, of_weights
+from .._streams.standin import Stream
 from .._tracing.jaxprs import op_of
-from .loss import Loss, loss_of
+from .loss import Loss, loss_of, positions_of
 from .reference import (
     Arrays,
     Reference,
@@ -86,7 +88,8 @@ def verify(fun: Callable[..., Any], *args: Any, argnums: int | Sequence[int] = 0
         fun: What you would hand to `jax.grad`: the result of `offload`, a function that calls disk
             loops, or plain JAX. It returns a scalar, or a scalar and auxiliary results.
         *args: Its arguments. Arrays are traced, as under `jax.jit`.
-        argnums: The arguments whose floating-point leaves are differentiated.
+        argnums: The arguments whose floating-point leaves are differentiated. A stream among them
+            needs a target, which then holds its gradient, and is checked by differences.
 
     Returns:
         A report with `ok`, `value_error`, `gradient_error` and `method`. A wrong gradient does not
@@ -95,7 +98,7 @@ def verify(fun: Callable[..., Any], *args: Any, argnums: int | Sequence[int] = 0
     Raises:
         TypeError: `fun` cannot be differentiated for those arguments, or they have no values.
     """
-    loss = loss_of("verify", fun, args, argnums)
+    loss = loss_of("verify", *_with_weights_for_streams(fun, args, argnums), argnums)
     for leaf in [*loss.primals, *loss.data]:
         if isinstance(leaf, jax.ShapeDtypeStruct | jax.core.Tracer):
             raise TypeError(
@@ -107,6 +110,30 @@ def verify(fun: Callable[..., Any], *args: Any, argnums: int | Sequence[int] = 0
     value, gradient = float(value), list(map(widened, gradient))
     with np.errstate(all="ignore"):
         return _report(loss, value, gradient, _lossy_options(traced.jaxpr.jaxpr))
+
+
+def _with_weights_for_streams(
+    fun: Callable[..., Any], args: tuple[Any, ...], argnums: Any
+) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    """Put a few numbers in the place of each stream that is to be differentiated."""
+    is_stream = lambda node: isinstance(node, Stream)
+    pairs, structure = jax.tree.flatten_with_path(args, is_leaf=is_stream)
+    positions = positions_of("verify", argnums, args)
+    streams = {
+        at: of_weights(leaf)
+        for at, (path, leaf) in enumerate(pairs)
+        if path[0].idx in positions and is_stream(leaf) and leaf.has_target
+    }
+    if not streams or not callable(fun):
+        return fun, args
+
+    def of_numbers(*args: Any) -> Any:
+        leaves = enumerate(structure.flatten_up_to(args))
+        return fun(*structure.unflatten(streams[at](x) if at in streams else x for at, x in leaves))
+
+    ones = np.ones(DIRECTIONS, jax.dtypes.canonicalize_dtype(float))
+    leaves = [ones if at in streams else leaf for at, (_, leaf) in enumerate(pairs)]
+    return of_numbers, structure.unflatten(leaves)
 
 
 def _report(loss: Loss, value: float, gradient: Arrays, lossy: list[str]) -> Verification:

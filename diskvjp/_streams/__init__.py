@@ -7,6 +7,7 @@
 | `views` | a stream within a trace, and a scan over such |
 | `ops` | the operations `Whole`, `Rows` and `Put` |
 | `gradients`, `sums` | a stream's gradient; on the host, adding it up in its target |
+| `perturbed` | a stream as a function of a few numbers, for `verify` |
 | `spills`, `scratch` | a trajectory that is streamed from the store; on the host, its array |
 | `sources`, `cursors` | on the host: which array and region a key names, and reading it ahead |
 | `targets` | on the host: writing behind the computation |

@@ -143,15 +143,27 @@ class Stream:
     __hash__ = object.__hash__
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self._owner is None:
-            raise TypeError(
-                "Only a stream that diskvjp.stream returned, or a slice, can be pickled."
-            )
-        source, array, target = self._owner
+        source, array, target = self.origin("pickled")
         return _unpickle, (array.raw, source.axis, self.shape, self._given, target and target.raw)
 
     def __deepcopy__(self, memo: Any) -> "Stream":
         return self
+
+    @property
+    def has_target(self) -> bool:
+        return self._kind.has_target
+
+    def origin(self, purpose: str) -> Origin:
+        if self._owner is None:
+            raise TypeError(
+                f"Only a stream that diskvjp.stream returned, or a slice, can be {purpose}."
+            )
+        return self._owner
+
+    def from_array(self, raw: Any) -> "Stream":
+        """Return the same frames and region of another array, with the same target."""
+        source, _, target = self.origin("copied")
+        return _unpickle(raw, source.axis, self.shape, self._given, target and target.raw)
 
     def view(self) -> View:
         first, stride, key = numbers_in(self._handle())

@@ -13,7 +13,7 @@ from checks import assert_close, files_under, settled, uses
 from jax import lax
 
 import diskvjp
-from diskvjp._streams import sums
+from diskvjp._streams import arrays, limits, sums, targets
 
 STEPS = 24
 VALUES = np.random.default_rng(0).standard_normal((STEPS, 2, 3), dtype=np.float32)
@@ -234,3 +234,38 @@ def test_a_pass_that_fails_is_never_added_to_the_next():
 def test_a_target_that_cannot_take_the_gradient_is_refused(source, target, error, cause):
     with pytest.raises(error, match=cause):
         diskvjp.stream(source, gradient=target)
+
+
+@pytest.mark.parametrize("factor", [1, 1.1])
+def test_verify_checks_it(store, factor):
+    skewed = jax.custom_vjp(lambda x: x)
+    skewed.defvjp(lambda x: (x, None), lambda _, cotangent: (factor * cotangent,))
+    scan = functools.partial(diskvjp.scan_with_disk_residuals, store=store, segment_length=4)
+    target = np.zeros_like(VALUES.T)
+    forcing = diskvjp.stream(VALUES.T, axis=2, gradient=target)[3:, 1]
+    loss = lambda rate, f: forced(scan, rate, f, lambda x: skewed(x)[:, None])
+    with uses(store):
+        report = diskvjp.verify(loss, 0.3, forcing, argnums=(0, 1))
+    assert report.ok == (factor == 1), report
+    assert report.ok or "args[1]" in report.notes[0]
+    assert target[1, :, 3:].any() and not target[0].any()
+
+
+def test_explain_takes_it_and_writes_nothing(store):
+    target, loss = Target(), diskvjp.offload(functools.partial(forced, lax.scan), store=store)
+    report = diskvjp.explain(loss, 0.9, diskvjp.stream(VALUES, gradient=target), argnums=1)
+    assert report.loops[0].plan and not target.writes
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_terms_in_any_order_and_region_add_up(seed):
+    random, target = np.random.default_rng(seed), Target()
+    total = sums.Sum(targets.Target(arrays.Array(target)), limits.Limits())
+    expected = np.zeros_like(VALUES)
+    for _ in range(30):
+        rows, columns = random.integers(2, STEPS - 3, 3), range(3)[:: random.choice([1, 2, -1])]
+        frames = random.standard_normal((3, 2, len(columns)), np.float32)
+        total.add(rows, (range(2), columns), frames, 1)
+        np.add.at(expected, np.ix_(rows, range(2), columns), frames)
+    total.finish(30)
+    assert_close(target.values, expected, 1e-6)
