@@ -25,17 +25,10 @@ from .._tracing import compat
 from .._tracing.compat import Kind
 from .._tracing.graph import fixpoint
 from .._tracing.jaxprs import op_of, variables
-from .._tracing.primitives import IDENTITIES, MOVES
+from .._tracing.primitives import IDENTITIES, LINEAR
 from .._tracing.staged import Staged
 from .._tracing.trees import is_float
 
-_LINEAR = (MOVES - {"iota"}) | frozenset(
-    """
-    add add_any sub neg reduce_sum cumsum fft real imag complex conj convert_element_type select_n
-    gather scatter scatter-add scatter-sub dynamic_update_slice reduce_window_sum ppermute psum
-    psum_invariant all_gather all_to_all sharding_constraint reshard device_put optimization_barrier
-    """.split()  # noqa: SIM905
-)
 # By name: the operands of which one may be a field. The others are then coefficients.
 _PRODUCTS = {
     **dict.fromkeys(["mul", "dot_general", "conv_general_dilated"], (0, 1)),
@@ -145,7 +138,7 @@ def _fields_of(eqn: JaxprEqn, flags: list[bool]) -> list[bool]:
         return [*loop.group(flags)[1], *_fields_after(loop.body.jaxpr, flags)[loop.carry :]]
     is_product = sum(flags) == 1 and flags.index(True) in _PRODUCTS.get(name, ())
     is_product = is_product or (name == _SOLVE and not any(flags[: -len(eqn.outvars)]))
-    if not (is_product or name in _LINEAR) or not all(map(_is_float, eqn.outvars)):
+    if not (is_product or name in LINEAR) or not all(map(_is_float, eqn.outvars)):
         raise _NonlinearError(eqn)
     return flags if name == "optimization_barrier" else [True] * len(eqn.outvars)
 

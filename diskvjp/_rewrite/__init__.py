@@ -11,6 +11,7 @@ and leaves the rest exactly as JAX would run them.
 | `fusing` | joins two scans whose trajectories meet |
 | `producers` | makes a scan's `xs` inside it |
 | `consumers` | moves what follows a scan into it, and reduces over time as it goes |
+| `running` | makes a `cumsum`, or a reduction over `bins`, one more output of the scan |
 | `second_run` | runs a scan again for what needs both its frames and a result of all of them |
 | `streams` | turns the uses of a stream into reads of a few frames |
 | `copies` | gives a loop to a use of a stream that has none |

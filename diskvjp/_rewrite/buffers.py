@@ -278,6 +278,13 @@ class _Logger:
             moved = lax.dynamic_update_slice(
                 rows(0), rows(1), args[2:3], allow_negative_indices=False
             )
+        elif name == "slice" and leading and is_frames(0):
+            along = {key: value and value[:1] for key, value in eqn.params.items()}
+            (moved,) = compat.bind(eqn, [rows(0)], **along)
+        elif name == "rev" and leading and tuple(eqn.params["dimensions"]) == (0,):
+            moved = rows(0)[::-1]
+        elif name == "concatenate" and leading and eqn.params["dimension"] == 0:
+            moved = jnp.concatenate([rows(at) for at in range(len(args))])
         elif name == "squeeze" and tuple(eqn.params["dimensions"]) == (0,) and not leading:
             moved = rows(0, 1)[0]
         elif name == "select_n" and (which := self._scalar_in(args[0])) is not None:

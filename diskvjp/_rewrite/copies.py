@@ -29,6 +29,8 @@ from .streams import follows
 from .trajectory import LONGEST_SHIFT
 
 _COPY = "a frame of a stream"
+# Going by all frames for the sake of a few takes too long. A log's length is not even real.
+_MOST_FRAMES_FOR_A_PICK = 64
 
 
 def with_a_copy(
@@ -69,7 +71,8 @@ def with_a_copy(
     sizes = shape_of(first.invars[1])[:-1]
     for axis in sorted(range(len(sizes)), key=lambda axis: -sizes[axis]):
         yield traced(lambda values, axis=axis: as_picked(axis, values))  # type: ignore[misc]
-    yield traced(in_order)
+    if shape_of(stream)[0] <= _MOST_FRAMES_FOR_A_PICK * math.prod(sizes):
+        yield traced(in_order)
 
 
 def stacks_a_stream(jaxpr: Jaxpr) -> bool:
