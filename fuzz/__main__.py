@@ -58,7 +58,7 @@ def _group(program: Program, outcome: Outcome) -> str:
     """An error is known by its text. A wrong number has none, so it goes by how it was called."""
     if outcome.verdict != "wrong":
         return f"{outcome.verdict}: {outcome.reason}"
-    through = "offload" if "offload" in words(program["stack"]) else "a disk loop"
+    through = "offload" if "offload" in words(program) else "a disk loop"
     return f"wrong: {outcome.reason}, through {through}, from the caller {program['caller'][0]!r}"
 
 

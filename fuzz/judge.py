@@ -17,11 +17,11 @@ import numpy as np
 import diskvjp
 from diskvjp._errors import PassFailedWarning
 
-from . import callers, loops, sides, solvers, stacks, trajectories
+from . import callers, loops, sides, solvers, stacks, streams, trajectories
 from .drawing import Program, words
 from .rules import FORWARD_RULES, SURROGATES
 
-FAMILIES = {"loops": loops, "trajectories": trajectories, "solvers": solvers}
+FAMILIES = {"loops": loops, "trajectories": trajectories, "solvers": solvers, "streams": streams}
 VERDICTS = ("right", "refused", "reference failed", "wrong", "error")
 
 # An entry may be off by this share of itself, plus a tenth of this share of its array's largest.
@@ -112,7 +112,7 @@ def _run_plain(program: Program, as_written: bool = False, nudge: int = 0, **cha
 
 def _run_ours(program: Program, store: diskvjp.Store) -> Any:
     """Where the budget is refused, add to it what the error asks for. That gives tight plans."""
-    make_side = sides.offloaded if "offload" in words(program["stack"]) else sides.disk_loops
+    make_side = sides.offloaded if "offload" in words(program) else sides.disk_loops
     options = program["options"] | {"store": store}
     for _ in range(_MOST_BUDGETS - 1):
         try:

@@ -26,11 +26,14 @@ _SETTINGS = hypothesis.settings(
 
 # A solver's program costs as much as six of the others.
 _SEEDS_PER_SOLVER = 41
+_SEEDS_PER_STREAM = 7
 
 
 def family_of(seed: int) -> str:
     if seed % _SEEDS_PER_SOLVER == _SEEDS_PER_SOLVER - 1:
         return "solvers"
+    if seed % _SEEDS_PER_STREAM == _SEEDS_PER_STREAM - 1:
+        return "streams"
     return "trajectories" if seed % 2 else "loops"
 
 
