@@ -2,7 +2,6 @@ import collections
 import functools
 import os
 import re
-import zlib
 from pathlib import Path
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
@@ -11,6 +10,7 @@ os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 import jax
 import pytest
+import xxhash
 
 import diskvjp
 
@@ -24,13 +24,15 @@ def pytest_addoption(parser):
     add = parser.getgroup("diskvjp").addoption
     add("--both-strategies", action="store_true", help="run `either_strategy` cases with each")
     add("--slow", action="store_true", help="also run the tests that are marked `slow`")
-    add("--percent", type=int, default=100, help="run this share of the tests, always the same")
+    add("--percent", type=int, default=100, help="run this share of the tests")
+    add("--sample", default="", help="any text, which decides the tests in that share")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    percent = config.getoption("percent")
-    dropped = {item for item in items if zlib.crc32(item.nodeid.encode()) % 100 >= percent}
+    percent, sample = config.getoption("percent"), config.getoption("sample")
+    rank = lambda item: xxhash.xxh3_64_intdigest((sample + item.nodeid).encode()) % 100
+    dropped = {item for item in items if rank(item) >= percent}
     if not config.getoption("both_strategies"):
         dropped.update(with_the_other_strategy(items))
     if not config.getoption("slow"):
