@@ -31,6 +31,7 @@ from .trajectory import LONGEST_SHIFT
 _COPY = "a frame of a stream"
 # Going by all frames for the sake of a few takes too long. A log's length is not even real.
 _MOST_FRAMES_FOR_A_PICK = 64
+_FEWEST_BINS = 4
 
 
 def with_a_copy(
@@ -65,8 +66,14 @@ def with_a_copy(
         values.run([first], lambda eqn, args: [_gather_in_a_loop(eqn, axis, *args)])
         values.run(eqns[cut + 1 :])
 
+    def by_bins(values: Values) -> None:
+        values.run([first], lambda eqn, args: [_reshape_in_a_loop(eqn, *args)])
+        values.run(eqns[cut + 1 :])
+
     if not _picks_large_parts(first, stream):
         yield traced(in_order)
+        if _makes_bins(first):  # A step then holds a whole bin, with which anything can be done.
+            yield traced(by_bins)
         return
     sizes = shape_of(first.invars[1])[:-1]
     for axis in sorted(range(len(sizes)), key=lambda axis: -sizes[axis]):
@@ -133,6 +140,21 @@ def _gather_in_a_loop(eqn: JaxprEqn, axis: int, stream: Any, indices: Any) -> ja
 
     with compat.at_line_of(eqn):
         return jnp.moveaxis(_copied(one, jnp.moveaxis(indices, axis, 0)), 0, result_axis)
+
+
+def _makes_bins(eqn: JaxprEqn) -> bool:
+    if eqn.primitive.name != "reshape" or eqn.params["dimensions"] or not shape_of(eqn.outvars[0]):
+        return False
+    rows, bins = shape_of(eqn.invars[0])[0], shape_of(eqn.outvars[0])[0]
+    return _FEWEST_BINS <= bins < rows and rows % bins == 0
+
+
+def _reshape_in_a_loop(eqn: JaxprEqn, stream: Any) -> jax.Array:
+    bins, *shape = shape_of(eqn.outvars[0])
+    rows = len(stream) // bins
+    one = lambda start: lax.dynamic_slice_in_dim(stream, start, rows).reshape(shape)
+    with compat.at_line_of(eqn):
+        return _copied(one, rows * jnp.arange(bins, dtype=np.int32))
 
 
 def _by_rows(eqn: JaxprEqn, stream: Any, indices: Any) -> jax.Array:

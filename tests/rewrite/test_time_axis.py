@@ -200,3 +200,11 @@ def test_a_long_running_sum_and_its_gradient_stay_accurate(dtype, tolerance, sto
     with uses(store):
         gradient, last = ours(np.zeros(size, np.float32))
         np.testing.assert_allclose([gradient, last], np.full((2, size), tenth * steps), tolerance)
+
+
+def test_what_else_is_done_with_bins_is_done_to_a_bin_of_a_scratch_array(store):
+    loss = lambda p: (jax.nn.relu(rollout(p, 3200).reshape(-1, BIN, SIDE**2)[:, -1]) ** 2).mean()
+    ours = diskvjp.offload(loss, store=store, memory="1MiB")
+    with uses(store):
+        assert_close(jax.grad(ours)(RATE), jax.grad(loss)(RATE))
+    assert not diskvjp.explain(ours, RATE).growing
