@@ -3,6 +3,7 @@
 import functools
 import pickle
 
+import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -269,3 +270,14 @@ def test_terms_in_any_order_and_region_add_up(seed):
         np.add.at(expected, np.ix_(rows, range(2), columns), frames)
     total.finish(30)
     assert_close(target.values, expected, 1e-6)
+
+
+@pytest.mark.slow
+def test_a_control_that_diffrax_interpolates(store):
+    def loss(rate, control):
+        path = diffrax.LinearInterpolation(jnp.linspace(0, 3, STEPS), control)
+        term = diffrax.ODETerm(lambda t, u, _: advance(rate, u, path.evaluate(t))[0] - u)
+        solution = diffrax.diffeqsolve(term, diffrax.Tsit5(), 0, 3, 0.07, jnp.ones((2, 3)))
+        return jnp.sum(solution.ys**2)
+
+    check(store, diskvjp.offload(loss, store=store, segment_length=8), loss, replays=None)
