@@ -30,6 +30,11 @@ def is_equinox_while(eqn: JaxprEqn) -> bool:
     return _FILE in (loop.body.jaxpr.debug_info.func_src_info or "").replace("\\", "/")
 
 
+def is_opened(eqn: JaxprEqn) -> bool:
+    """Return whether it was such a loop, before passes traced its body again."""
+    return compat.kind_of(eqn) is compat.Kind.WHILE and _NAME in str(eqn.source_info.name_stack)
+
+
 def holds_equinox_while(eqn: JaxprEqn) -> bool:
     is_custom = compat.kind_of(eqn) is compat.Kind.CUSTOM_VJP
     inside = (each for jaxpr in compat.inner_jaxprs(eqn) for each in jaxpr.eqns)
