@@ -128,12 +128,13 @@ def _with_weights_for_streams(
         return fun, args
 
     def of_numbers(*args: Any) -> Any:
-        leaves = enumerate(structure.flatten_up_to(args))
-        return fun(*structure.unflatten(streams[at](x) if at in streams else x for at, x in leaves))
+        leaves = enumerate(jax.tree.leaves(args, is_leaf=is_stream))
+        leaves_with_streams = [streams[at](x) if at in streams else x for at, x in leaves]
+        return fun(*jax.tree.unflatten(structure, leaves_with_streams))
 
     ones = np.ones(DIRECTIONS, jax.dtypes.canonicalize_dtype(float))
     leaves = [ones if at in streams else leaf for at, (_, leaf) in enumerate(pairs)]
-    return of_numbers, structure.unflatten(leaves)
+    return of_numbers, jax.tree.unflatten(structure, leaves)
 
 
 def _report(loss: Loss, value: float, gradient: Arrays, lossy: list[str]) -> Verification:
