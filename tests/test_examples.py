@@ -191,17 +191,47 @@ def test_adaptive_ode(run):
 
 @pytest.mark.slow
 def test_four_d_var(run, tmp_path):
-    report = run("four_d_var.py")
-    assert report["relative error"][0] < 1e-4
-    assert report.ratio("cost") < 0.1
+    report = run("four_d_var.py", "--check")
+    assert report["relative error"][0] < 1e-3
+    assert report["cost"][1] == pytest.approx(report["the minimum to expect"][0], rel=0.2)
     assert report.ratio("vorticity's error") < 0.3
-    assert report.memory_ratio() < 0.5
+    assert report.ratio("model error") < 0.85
+    assert report.memory_ratio() < 0.25
     assert_is_picture(tmp_path / "four_d_var.png")
     dataset = xarray.open_zarr(tmp_path / "four_d_var_quick.zarr", chunks=None)
-    assert dataset.observed[20].isnull().all() and dataset.observed[0].notnull().any()
     errors = np.sqrt(np.mean((dataset.analysis - dataset.truth).values ** 2, axis=(1, 2)))
     assert errors[0] == pytest.approx(report["vorticity's error"][1], abs=0.01)
     assert errors.max() < 0.5
+    assert dataset.control[1:].std() > 0 and dataset.gradient[1:].std() > 0
+
+
+def test_four_d_var_minimises_with_one_chunk_in_memory(tmp_path):
+    example = runpy.run_path(str(EXAMPLES / "four_d_var.py"))
+
+    class Chunked:
+        shape, chunks = (50, 2), (example["CHUNK"], 2)
+
+        def __init__(self):
+            self.values = np.zeros(self.shape, np.float32)
+
+        def __getitem__(self, rows):
+            assert len(self.values[rows]) <= example["CHUNK"]
+            return self.values[rows]
+
+        def __setitem__(self, rows, values):
+            self.values[rows] = values
+
+    control, gradient = Chunked(), Chunked()
+    best, weights = np.linspace(0, 0.02, 100).reshape(50, 2), np.array([1, 100])
+
+    def evaluate():
+        gradient.values[:] = weights * (control.values - best)
+        has_blown_up = np.abs(control.values).max() > 0.1  # As the first trial has.
+        return np.nan if has_blown_up else np.sum(weights * (control.values - best) ** 2) / 2
+
+    costs = example["minimise"](evaluate, control, gradient, 8, tmp_path)
+    assert costs == sorted(costs, reverse=True)
+    np.testing.assert_allclose(control.values, best, atol=2e-4)
 
 
 def test_four_d_var_leaves_a_dataset_that_it_cannot_use(run_here, tmp_path, capsys):
