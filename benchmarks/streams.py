@@ -65,15 +65,36 @@ def streams(bench: Bench) -> None:
     print(f"With the array, the gradient takes {rows['array']['seconds']:.2f} s.")
     for name in ("Zarr", "memmap"):
         target(f"time with {name} / array", rows[name]["seconds"] / rows["array"]["seconds"], 1.15)
+    bench.results["Streams"] |= _with_gradient(bench, functools.partial(loss, flow.params), data)
+
+
+def _with_gradient(bench: Bench, loss: Any, data: np.ndarray) -> dict[str, Any]:
+    """The gradient for the forcing itself, from Zarr to Zarr."""
+    layout = {"data": data, "chunks": (25, *data.shape[1:])}
+    source, written = (zarr.create_array(f"{bench.folder}/{n}.zarr", **layout) for n in "fg")
+    forcings = {
+        "gradient in memory": jnp.asarray(data),
+        "gradient in Zarr": diskvjp.stream(source, gradient=written),
+    }
+    gradient = jax.jit(jax.grad(loss))
+    expected, _ = jax.block_until_ready([gradient(each) for each in forcings.values()])
+    check_gradients({"array": expected, "Zarr": jnp.asarray(written[:])})
+    rounds = [[seconds_of(gradient, x) for x in forcings.values()] for _ in range(3 * bench.rounds)]
+    in_memory, on_disk = seconds = np.median(rounds, 0).tolist()
+    target("time with its gradient in Zarr / in memory", on_disk / in_memory, 1.25)
+    return {name: {"seconds": each} for name, each in zip(forcings, seconds)}
 
 
 def stream_beyond_ram(bench: Bench) -> None:
-    """Diffusion that is forced by, and compared with, a Zarr array a quarter larger than memory."""
+    """Diffusion that is forced by, and compared with, a Zarr array a quarter larger than memory.
+
+    The gradient is for that array too, and goes to another.
+    """
     print("\n## A stream larger than memory\n", flush=True)
     ram_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     frames = max(1, int(1.25 * ram_bytes * bench.scale / _FRAME_BYTES / 100)) * 100
-    if shutil.disk_usage(bench.folder).free < 1.3 * frames * _FRAME_BYTES:
-        print(f"It needs {1.3 * frames * _FRAME_BYTES / 2**30:.0f} GiB free in {bench.folder}.")
+    if shutil.disk_usage(bench.folder).free < 2.2 * frames * _FRAME_BYTES:
+        print(f"It needs {2.2 * frames * _FRAME_BYTES / 2**30:.0f} GiB free in {bench.folder}.")
         return
     with tempfile.TemporaryDirectory(dir=bench.folder) as folder:
         layout = {"chunks": (_CHUNK_FRAMES, *_FRAME), "compressors": None, "dtype": np.float32}
@@ -104,13 +125,19 @@ def _differentiate(folder: str, frames: int) -> None:
         step = lambda u, x: (u + rate * (jnp.roll(u, 1, 0) - u) + 0.01 * (x - u),) * 2
         return jnp.mean((jax.lax.scan(step, jnp.zeros(_FRAME), data)[1] - data) ** 2)
 
-    data = diskvjp.stream(zarr.open_array(f"{folder}/data.zarr", mode="r"))[:frames]
-    gradient = jax.jit(jax.grad(diskvjp.offload(loss, store=folder, memory="64MiB")))
+    source = zarr.open_array(f"{folder}/data.zarr", mode="r")
+    layout = {"chunks": source.chunks, "compressors": None, "dtype": source.dtype}
+    written = zarr.create_array(
+        f"{folder}/slopes.zarr", shape=source.shape, overwrite=True, **layout
+    )
+    data = diskvjp.stream(source, gradient=written)[:frames]
+    gradient = jax.jit(jax.grad(diskvjp.offload(loss, store=folder, memory="64MiB"), (0, 1)))
     start = time.perf_counter()
-    slope = float(gradient(0.2, data))
+    slope, _ = jax.block_until_ready(gradient(0.2, data))
     seconds = time.perf_counter() - start
-    if not np.isfinite(slope) or not slope:
-        raise SystemExit(f"The gradient is {slope}.")
+    slopes = np.array([slope, written[0, 0, 0], written[frames - 1, 0, 0]])
+    if not (np.isfinite(slopes).all() and slopes.all()):
+        raise SystemExit(f"The gradient holds {slopes}.")
     # Not `ru_maxrss`, which a child inherits from its parent.
     with open("/proc/self/status") as status:
         peak = next(int(line.split()[1]) for line in status if line.startswith("VmHWM"))

@@ -173,7 +173,8 @@ def _problem(loop: Loop, platform: str, profile: Profile, footprint: Footprint) 
         latency_seconds=profile.latency_seconds,
         cache_bytes=profile.cache_bytes,
         concurrency=profile.concurrency,
-        max_bytes=profile.max_bytes and max(1, profile.max_bytes // local_shards(loop)),
+        max_bytes=profile.max_bytes
+        and max(1, int(loop.options.store_share * profile.max_bytes) // local_shards(loop)),
         buffer_bytes=profile.buffer_bytes,
     )
 
