@@ -63,6 +63,7 @@ class HostSweep:
         self.is_over, self.stalled = False, self._store.stalled
         self.failure: Exception | None = None  # That of a call which could not raise it.
         self.ahead: tuple[int, list[np.ndarray]] | None = None  # The record of `read_ahead`.
+        self._under_way: tuple[int, bool] | None = None  # Its index, and whether it is intact.
         self._copy_began = 0.0
         self._loss: str | None = None
         self._is_dead = spec.is_dead  # Then zeros will do for its records.
@@ -113,16 +114,20 @@ class HostSweep:
     def get(self, index: np.ndarray) -> Sequence[Any]:
         """Answer `index + 1` and the record, or 0 and zeros. A stale flag could pass for true."""
         arrays = self._read(int(index))
-        self._hand.segments_left = int(index) + 1 if arrays is None else int(index)
+        self._hand.reach(int(index), is_intact=arrays is not None)
         if arrays is None:
             return np.uint32(0), *self._zeros()
         return np.uint32(index + 1), *arrays
 
-    def read_ahead(self, segments_left: np.ndarray, index: np.ndarray) -> None:
-        """Hold a record, unless it is lost or `index` is negative, while another is being used."""
-        self._hand.segments_left = int(segments_left)
-        arrays = None if index < 0 else self._read(int(index))
-        self.ahead = None if arrays is None else (int(index), arrays)
+    def read_ahead(self, index: np.ndarray) -> None:
+        """Read a record into `ahead`, unless `index` is negative. The one before is now in use."""
+        if self._under_way is not None:
+            self._hand.reach(*self._under_way)
+        self._under_way = self.ahead = None
+        if index >= 0:
+            arrays = self._read(int(index))
+            self._under_way = int(index), arrays is not None
+            self.ahead = None if arrays is None else (int(index), arrays)
 
     def wait(self) -> None:
         """Do nothing. A GPU ends all the work that it was given before it makes the call."""
@@ -161,7 +166,7 @@ class HostSweep:
 
     def _read(self, index: int) -> list[np.ndarray] | None:
         if self._hand.run is not None:
-            found = self._hand.read(index)
+            found = self._hand.peek(index)
             if not isinstance(found, str):
                 return list(map(_padded, found, self.layout.leaves))
             self._loss = found

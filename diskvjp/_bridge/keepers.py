@@ -58,10 +58,16 @@ class Hand:
         self.segments_left = 0  # Once the one that is being undone has ended.
         self._runs, self._prefetch = spec.store.runs, Prefetch(1 if spec.in_order else -1)
 
-    def read(self, index: int) -> Sequence[np.ndarray] | str:
+    def peek(self, index: int) -> Sequence[np.ndarray] | str:
         """Return a record, or why it is lost."""
         assert self.run is not None
-        return self._runs.read(self.run, self._prefetch, index)
+        return self._runs.peek(self.run, self._prefetch, index)
+
+    def reach(self, index: int, is_intact: bool) -> None:
+        """Note that the device has come to a record's segment, which it skips unless intact."""
+        self.segments_left = index if is_intact else index + 1
+        if is_intact and self.run is not None:
+            self._runs.spend(self.run, index)
 
     def release(self, damaged: bool = False, quietly: bool = False) -> None:
         run, self.run = self.run, None

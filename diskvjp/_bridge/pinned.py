@@ -91,16 +91,16 @@ class Conveyor:
 
         return lax.fori_loop(np.int32(0), np.int32(len(parcels)), send, (token, parcels))
 
-    def request(
-        self, token: Token, parcels: Parcels, segments_left: jax.Array, index: jax.Array
-    ) -> tuple[Token, Parcels]:
+    def request(self, token: Token, parcels: Parcels, index: jax.Array) -> tuple[Token, Parcels]:
         """Read a record, unless `index` is negative, and start to copy it to the device."""
 
-        def local(token: Token, pinned: jax.Array, *args: jax.Array) -> tuple[Token, Parcels]:
-            token, pinned = self._lend(token, pinned, on_sweep(HostSweep.read_ahead), args, _fill)
+        def local(token: Token, pinned: jax.Array, index: jax.Array) -> tuple[Token, Parcels]:
+            token, pinned = self._lend(
+                token, pinned, on_sweep(HostSweep.read_ahead), [index], _fill
+            )
             return token, Parcels(placed(pinned, _DEVICE), placed(pinned, _HOST))
 
-        return self._on_each(local, token, parcels.pinned, segments_left, index)
+        return self._on_each(local, token, parcels.pinned, index)
 
     def unpack(self, parcels: Parcels, index: jax.Array, like: Tree) -> tuple[jax.Array, Tree]:
         """Return whether record `index` has arrived intact on all shards, and the record."""

@@ -209,6 +209,16 @@ class Io:
         self, run: Run, prefetch: Prefetch, index: int, ahead: bool = True
     ) -> list[np.ndarray]:
         """Return a record's arrays, or raise a `StoreError` that gives the cause."""
+        arrays = self.peek(run, prefetch, index, ahead)
+        self.count_read(run, index)
+        return arrays
+
+    def count_read(self, run: Run, index: int) -> None:
+        record = run.records.get(index)
+        self.count(records_read=1, bytes_read=record.size_bytes if record else 0)
+
+    def peek(self, run: Run, prefetch: Prefetch, index: int, ahead: bool) -> list[np.ndarray]:
+        """Do as `read`, but leave the record uncounted, like any other that is read ahead."""
         size = run.layout.size_bytes
         self.touch(run)
         widest = records_in_flight(size, self._buffer_bytes)
@@ -229,7 +239,6 @@ class Io:
         finally:
             self._forget(read)
         with self.lock:
-            self.count(records_read=1, bytes_read=record.size_bytes)
             if ahead and window < widest:
                 prefetch.window = min(2 * window, widest)
                 self._read_ahead(run, prefetch, following(prefetch.window)[1:])

@@ -151,16 +151,27 @@ class Runs:
         self, run: SweepRun, prefetch: Prefetch, index: int, ahead: bool = True
     ) -> list[np.ndarray] | str:
         """Return a record, and delete it unless its run is kept. Or return why it is lost."""
+        found = self.peek(run, prefetch, index, ahead)
+        if not isinstance(found, str):
+            self.spend(run, index)
+        return found
+
+    def peek(
+        self, run: SweepRun, prefetch: Prefetch, index: int, ahead: bool = True
+    ) -> list[np.ndarray] | str:
+        """Return a record or why it is lost, and leave the rest of `read` to `spend`."""
         self._io.check_open()
         try:
-            arrays = self._io.read(run, prefetch, index, ahead)
+            return self._io.peek(run, prefetch, index, ahead)
         except StoreError as cause:
             self._io.check_open()
             loss = self.last_loss = f"record {index} of run {run.number} is lost: {cause}"
             return loss
+
+    def spend(self, run: SweepRun, index: int) -> None:
+        self._io.count_read(run, index)
         if not run.is_kept:
             self._io.delete(run, [index])
-        return arrays
 
     def delete(self, run: SweepRun, index: int) -> None:
         """Delete one record of a run that is kept."""

@@ -94,7 +94,7 @@ class _PinnedReads(Pipeline[Parcels]):
     def open(self, token: Token, first: Segment, is_needed: jax.Array) -> tuple[Token, Parcels]:
         def request(loop: tuple[Token, Parcels, jax.Array]) -> tuple[Token, Parcels, jax.Array]:
             token, parcels, _ = loop
-            token, parcels = self._conveyor.request(token, parcels, first.number + 1, first.number)
+            token, parcels = self._conveyor.request(token, parcels, first.number)
             return token, parcels, jnp.bool_(False)
 
         # This makes one trip at most. Only in a loop's carry does XLA keep a buffer pinned.
@@ -108,10 +108,9 @@ class _PinnedReads(Pipeline[Parcels]):
         is_intact, record = self._conveyor.unpack(cargo, segment.number, self._example)
         # The next record arrives in the same parcel, so nothing may read that any later.
         token, is_intact, record = lax.optimization_barrier((token, is_intact, record))
-        left = jnp.where(is_intact, segment.number, segment.number + 1)
         has_next = is_intact & ~segment.is_last
         following = jnp.where(has_next, segment.number + self._direction, _NO_RECORD)
-        token, cargo = self._conveyor.request(token, cargo, left, following)
+        token, cargo = self._conveyor.request(token, cargo, following)
         segment = self._with_record(_empty_unless(is_intact, segment), record)
         return *_in_step(token, segment), cargo
 
