@@ -99,9 +99,10 @@ class Survey:
             if array.size_bytes < 2 * left():
                 named.append(array)
         # No trace of the function shows its cotangents, or the indices that a sort's rule needs.
+        # They are put down to what keeps the largest array.
         if named and left() > _SHARE_THAT_MATTERS * total():
             size_bytes = min(left(), _MOST_UNSEEN * total())
-            named.append(Growing(size_bytes, named[0].source, "the backward pass"))
+            named.append(dataclasses.replace(named[0], size_bytes=size_bytes))
         return sorted(named, key=lambda array: -array.size_bytes)
 
     def _visit(self, jaxpr: Jaxpr, place: _Place) -> None:

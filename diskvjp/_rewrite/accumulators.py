@@ -17,7 +17,7 @@ from .._tracing import compat
 from .._tracing.interpreter import Values
 from .._tracing.jaxprs import op_of, variables
 from .._tracing.primitives import REDUCTIONS
-from .._tracing.trees import Tree, get_row, is_float, size_bytes, zeros
+from .._tracing.trees import Tree, get_row, is_float, size_bytes, stacked_types, zeros
 from .axes import replaced, shape_of
 from .extremes import extreme_and_ties, is_extreme, moving_with
 from .picking import Due, pick
@@ -183,8 +183,9 @@ class Picks(_OfEquation):
         order = lax.sort_key_val(times, jnp.arange(self._count, dtype=np.int32))[1]
         counts = jnp.zeros(self._length // self._grain + 1, np.int32)
         earlier = jnp.cumsum(counts.at[1 + times // self._grain].add(1), dtype=np.int32)
-        aval: Any = self.var.aval
-        windows = zeros(aval.update(shape=(self._count, *replaced(self._sizes, self._axis, 1))))
+        aval: Any = self.eqn.invars[0].aval
+        window = aval.update(shape=replaced(self._sizes, self._axis, 1))
+        windows = zeros(stacked_types(window, self._count))
         return -windows if is_float(aval) else windows, _Table(starts, order, earlier), indices
 
     def measure(self, *frames: jax.Array) -> Tree:
@@ -321,7 +322,14 @@ def accumulator_for(eqn: JaxprEqn, trajectory: Trajectory) -> Accumulator | None
     is_pick = name == "dynamic_slice" or (
         name == "gather" and axis in params["dimension_numbers"].start_index_map
     )
-    if is_pick and 0 not in shape_of(var) and trajectory.late.isdisjoint(variables(eqn.invars[1:])):
+    indices = variables(eqn.invars[1:]) if is_pick else []
+    is_sharded = any(any(each.aval.sharding.spec) for each in indices)  # type: ignore[attr-defined]
+    if (
+        is_pick
+        and 0 not in shape_of(var)
+        and trajectory.late.isdisjoint(indices)
+        and not is_sharded
+    ):
         return Picks(var, pieces, eqn)
     return None
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from checks import assert_close, uses
+from checks import assert_close, run_python, uses
 from jax import lax
 from jax.scipy.ndimage import map_coordinates
 
@@ -110,14 +110,18 @@ def assert_flat_and_right(loss, store, other, argnums=0):
     assert largest_temporary(ours, RATE, other) <= DATA.size // 5
 
 
-@pytest.mark.parametrize("name", PICKS)
-@pytest.mark.half_slow
+def slow_but_for(table, *quick):
+    return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in table]
+
+
+@pytest.mark.parametrize("name", slow_but_for(PICKS, "filled", "promised", "in each lane"))
 def test_scattered_observations(name, store):
     assert_flat_and_right(lambda p, at: misfit(PICKS[name](p, at)), store, POINTS)
 
 
-@pytest.mark.parametrize("name", RUNNING)
-@pytest.mark.half_slow
+@pytest.mark.parametrize(
+    "name", slow_but_for(RUNNING, "after a first frame", "weighted", "backward")
+)
 def test_bins_and_running_sums(name, store):
     def loss(p, d):
         x = RUNNING[name](p, d)
@@ -145,14 +149,14 @@ TRANSFORMED = {
 }
 
 
-@pytest.mark.parametrize("name", TRANSFORMED)
-@pytest.mark.slow
+@pytest.mark.parametrize("name", slow_but_for(TRANSFORMED, "vmap of both"))
 def test_they_pass_through_transformations(name, store):
     run = lambda f: jax.jit(lambda: TRANSFORMED[name](f))()
     with uses(store), jax.numpy_rank_promotion("raise"):
         assert_close(run(diskvjp.offload(all_three, store=store)), run(all_three))
 
 
+@pytest.mark.slow
 def test_they_read_a_stream_as_they_would_a_trajectory(store):
     def loss(p, d):
         others = (binned(d * p[0]).max(1) ** 2).sum() + (jnp.cumsum(d * p[1], 0) ** 2).mean()
@@ -162,6 +166,34 @@ def test_they_read_a_stream_as_they_would_a_trajectory(store):
     with uses(store):
         ours = jax.value_and_grad(diskvjp.offload(loss, store=store))(RATE, diskvjp.stream(DATA))
         assert_close(ours, jax.value_and_grad(loss)(RATE, DATA))
+
+
+@pytest.mark.slow
+def test_they_work_on_two_devices():
+    code = """
+        import jax
+        jax.config.update("jax_num_cpu_devices", 2)
+        import diskvjp, numpy as np
+        from checks import assert_close, uses
+        from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
+
+        def loss(rate, u):
+            ys = jax.lax.scan(lambda u, _: (jax.numpy.sin(rate * u + 1),) * 2, u, length=80)[1]
+            parts = ys[np.array([3, 50, 3])], ys.reshape(4, 20, *u.shape).mean(1), ys.cumsum(0)
+            return sum((part**2).mean() for part in parts)
+
+        u = np.sin(np.arange(128, dtype=np.float32)).reshape(8, 16)
+        summed = lambda *args: jax.lax.psum(loss(*args), "x")
+        by_hand = jax.shard_map(summed, in_specs=(P(), P("x")), out_specs=P())
+        mesh = jax.make_mesh((2,), ("x",), axis_types=(AxisType.Explicit,))
+        with jax.set_mesh(mesh), diskvjp.open_store("memory://") as store:
+            args = np.float32(0.9), jax.device_put(u, NamedSharding(mesh, P("x")))
+            for f in (loss, by_hand):
+                with uses(store):
+                    ours = jax.jit(jax.grad(diskvjp.offload(f, store=store)))
+                    assert_close(ours(*args), jax.jit(jax.grad(f))(*args))
+    """
+    assert "diskvjp" not in run_python(code)[1]  # No warning, as of a pass that failed.
 
 
 def test_a_step_does_not_read_a_whole_bin_of_the_data():
@@ -187,6 +219,7 @@ def test_an_extreme_that_meets_its_bin_is_made_from_the_same_frames(is_compared)
 
 
 @pytest.mark.parametrize("dtype, tolerance", [(np.float32, 2e-6), (jnp.bfloat16, 1e-2)])
+@pytest.mark.half_slow
 def test_a_long_running_sum_and_its_gradient_stay_accurate(dtype, tolerance, store):
     steps, size = 60_000, 16
 
