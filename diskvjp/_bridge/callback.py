@@ -19,7 +19,6 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental import io_callback
-from jax.experimental.buffer_callback import buffer_callback
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
@@ -93,6 +92,9 @@ def _io_callback(function: HostFunction, results: Any, *args: jax.Array) -> Sequ
 def _lower_lending(
     ctx: mlir.LoweringRuleContext, *operands: Any, function: Callable[[np.ndarray], None]
 ) -> Sequence[Any]:
+    # Here, so that a JAX without it only fails the check of pinned transfers.
+    from jax.experimental.buffer_callback import buffer_callback
+
     def on_a_copy(token: np.ndarray, words: np.ndarray) -> Sequence[Any]:
         function(copy := words.copy())
         return token, copy

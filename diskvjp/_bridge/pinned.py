@@ -10,9 +10,10 @@ XLA starts such a copy before the steps and awaits it after them, but only betwe
 both in the loop's carry, and that the steps leave alone. `dev.py gpu` checks that it does.
 
 The host touches pinned memory only within `lend_to_host`. A thread that went on with it beside the
-steps could outlive the buffer, since XLA frees that, unannounced, when any callback raises. Such a
-call has no other argument that the host can read, so the label has the token. Nor can it tell other
-shards of an error, so it leaves that for the sweep's next call to raise.
+steps could outlive the buffer, since XLA frees that, unannounced, when any callback raises.
+
+On a GPU, `lend_to_host` has no other argument that the host can read, so the label has the token.
+Nor can it tell other shards of an error, so it leaves that for the sweep's next call to raise.
 """
 
 import dataclasses
