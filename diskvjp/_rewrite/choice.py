@@ -23,6 +23,7 @@ from .._streams.ops import moves_frames
 from .._tracing import compat
 from .._tracing.compat import Kind
 from .._tracing.jaxprs import all_equations, inner_jaxprs, map_equations
+from .equinox import is_opened
 from .frames import is_moved_rule
 from .weights import (
     CONTAINERS,
@@ -121,6 +122,7 @@ class _Place(NamedTuple):
     repeats: float = 1
     within_taken: bool = False
     cover: JaxprEqn | None = None
+    in_equinox: bool = False
 
 
 @dataclasses.dataclass
@@ -148,7 +150,7 @@ class _Chooser:
         options = place.options
         if decision.taken:
             inner_options = dataclasses.replace(options, memory_share=options.memory_share / 2)
-            inside = _Place(inner_options, 1, True)
+            inside = _Place(inner_options, 1, True, in_equinox=is_opened(eqn))
         elif place.cover or compat.as_loop(eqn) is None:
             return eqn
         else:
@@ -156,6 +158,8 @@ class _Chooser:
         eqn = compat.map_inner_jaxprs(eqn, lambda inner: self.rewrite(inner, inside))
         if not decision.taken:
             return eqn
+        if place.in_equinox and is_opened(eqn):  # A solver's stages, or one step's saves.
+            options = dataclasses.replace(options, is_inner=True, progress=False)
         # Substeps may be time steps, which must not be sampled more coarsely than was asked.
         every = options.sample_every and max(1, options.sample_every // _substeps(decision.eqn))
         return disk_equation(
