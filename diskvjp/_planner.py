@@ -486,7 +486,9 @@ def _device_bytes(problem: Problem, option: _Option) -> int:
     if problem.lossy:
         total += record
     if _transfer(problem).name == "pinned":
-        total += 2 * _record_bytes(problem, option)
+        # On a CPU the pinned buffer is in the same memory, where it can share a conversion's.
+        records = 3 if problem.on_cpu and not problem.lossy else 2
+        total += records * _record_bytes(problem, option)
     return total
 
 
