@@ -30,7 +30,7 @@ from .._errors import warn
 from .._tracing.trees import get_row, set_row, types_of
 from .ops import Rows
 
-_NO_WINDOW = -1
+_NOWHERE = -1
 _GROWTH = 4
 # This share of a window lies behind the row, for a solver that rejects a step.
 _BEHIND_SHARE = 8
@@ -101,53 +101,45 @@ class Cache:
         key, rows = as_uniform((key, rows.ravel()))
 
         def refill(loop: tuple[Any, Any, CacheState]) -> tuple[Any, Any, CacheState]:
-            state = loop[2]
-            window = jnp.argmin(state.used).astype(np.int32)
-            state = self._refilled(state, window, read, key, rows, warning)
-            return window, self._frames(state, window, rows), state
+            state, places = self._refilled(loop[2], read, key, rows, warning)
+            return places, _frames_at(state.frames, places), state
 
         # The frames go through the loop, which makes one trip or none. Were they sliced after it,
         # XLA would fuse that into their use, beyond the next refill, and so copy all the windows.
-        window = self._window_with(state.tags, key, rows)
-        first = window, self._frames(state, window, rows), state
-        window, frames, state = while_loop(lambda loop: loop[0] == _NO_WINDOW, refill, first)
-        clock = state.clock + 1
-        state = state._replace(used=set_row(state.used, window, clock), clock=clock)
+        places = self._places(state.tags, key, rows)
+        first = places, _frames_at(state.frames, places), state
+        places, frames, state = while_loop(lambda loop: loop[0][0] == _NOWHERE, refill, first)
+        starts, clock = self.length * lax.iota(np.int32, self.windows), state.clock + 1
+        is_used = (starts <= places[0]) & (places[0] < starts + self.length)
+        state = state._replace(used=jnp.where(is_used, clock, state.used), clock=clock)
         return state, retype(frames.reshape(read.out_types.shape), read.out_types)
 
-    def _window_with(self, tags: _Tag, key: jax.Array, rows: jax.Array) -> jax.Array:
+    def _places(self, tags: _Tag, key: jax.Array, rows: jax.Array) -> jax.Array:
+        """Return where among the frames the rows are, if one window has them all."""
         offsets, strides = rows[None] - tags.first, jnp.maximum(tags.stride, 1)
-        is_in = (offsets >= 0) & (lax.div(offsets, strides) < tags.count[:, None])
-        has_rows = _has_key(tags, key) & jnp.all(is_in & (lax.rem(offsets, strides) == 0), 1)
-        return jnp.max(jnp.where(has_rows, lax.iota(np.int32, self.windows), _NO_WINDOW))
-
-    def _frames(self, state: CacheState, window: jax.Array, rows: jax.Array) -> jax.Array:
-        tag = get_row(state.tags, window)
-        places = window * self.length + lax.div(rows - tag.first, jnp.maximum(tag.stride, 1))
-        if rows.size == 1:
-            return get_row(state.frames, places[0])
-        return jax.vmap(get_row, (1, 0))(state.frames, places)
+        within = lax.div(offsets, strides)
+        is_in = (offsets >= 0) & (within < tags.count[:, None]) & (within * strides == offsets)
+        has_rows = _has_key(tags, key) & jnp.all(is_in, 1)
+        places = self.length * lax.iota(np.int32, self.windows)[:, None] + within
+        return jnp.max(jnp.where(has_rows[:, None], places, _NOWHERE), 0)
 
     def _refilled(
-        self,
-        state: CacheState,
-        window: jax.Array,
-        read: Rows,
-        key: jax.Array,
-        rows: jax.Array,
-        warning: "JumpWarning",
-    ) -> CacheState:
+        self, state: CacheState, read: Rows, key: jax.Array, rows: jax.Array, warning: "JumpWarning"
+    ) -> tuple[CacheState, jax.Array]:
+        """Return it with a window that has the rows, and their places."""
         tag, has_jumped = self._next_tag(state.tags, key, rows)
-        places = jnp.arange(self.length, dtype=np.int32)[:, None]
-        wanted = tag.first[None] + places * jnp.maximum(tag.stride, 1)[None]
+        strides = jnp.maximum(tag.stride, 1)
+        wanted = tag.first[None] + lax.iota(np.int32, self.length)[:, None] * strides[None]
         wanted = wanted.reshape(self.length, *read.rows_shape)
         misses = _after_a_miss(state.misses, state.clock, has_jumped)
         count = warning.given_if(misses.score >= _JUMPS_TO_WARN * _READS_FOR_A_JUMP, tag.count)
         fetched = as_uniform(read.window(key, wanted, count, jnp.bool_(False), read.limits))
+        window = jnp.argmin(state.used).astype(np.int32)
         fetched = fetched.reshape(self.length, *state.frames.shape[1:])
         frames = lax.dynamic_update_slice_in_dim(state.frames, fetched, window * self.length, 0)
         misses = misses._replace(score=misses.score % (_JUMPS_TO_WARN * _READS_FOR_A_JUMP))
-        return state._replace(frames=frames, tags=set_row(state.tags, window, tag), misses=misses)
+        state = state._replace(frames=frames, tags=set_row(state.tags, window, tag), misses=misses)
+        return state, window * self.length + lax.div(rows - tag.first, strides)
 
     def _next_tag(self, tags: _Tag, key: jax.Array, rows: jax.Array) -> tuple[_Tag, jax.Array]:
         """Return the window to fetch for these rows, and whether they have jumped."""
@@ -162,6 +154,7 @@ class Cache:
         count = jnp.where(is_known, jnp.clip(count, 1, self.length), 1)
         behind = count // _BEHIND_SHARE
         before = jnp.where(moved < 0, count - 1 - behind, behind)
+        before = jnp.clip(rows // jnp.maximum(stride, 1), 0, before)  # No row lies before 0.
         return _Tag(key, count, rows - before * jnp.maximum(stride, 1), stride, rows), has_jumped
 
 
@@ -186,6 +179,12 @@ class JumpWarning:
 
         ask = lambda value: Shards.of(types_of(value)).ask(say, [jax.typeof(value)], value)[0]
         return cond(is_due, ask, lambda value: value, value)
+
+
+def _frames_at(frames: jax.Array, places: jax.Array) -> jax.Array:
+    if places.size == 1:
+        return get_row(frames, places[0])
+    return jax.vmap(get_row, (1, 0))(frames, places)
 
 
 def _has_key(tags: _Tag, key: jax.Array) -> jax.Array:

@@ -100,9 +100,8 @@ class Carries(Strategy):
         start = check and self._signer.sign(segment.carry)
 
         def advance(carry: Tree, block: Index, later_block: Index) -> Tree:
-            first = self.stepper.start(self._plain, carry, segment.start + block * length)
-            stop = segment.start + later_block * length
-            return self.stepper.advance(self._plain, segment, first, stop, {length}).carry
+            start, stop = segment.start + block * length, segment.start + later_block * length
+            return self.advance(segment, carry, start, stop)
 
         def undo_block(carry: Tree, block: Index, blocks: _Blocks) -> _Blocks:
             return self._undo_block(segment, undo, carry, segment.start + block * length, blocks)
@@ -118,6 +117,11 @@ class Carries(Strategy):
         if check and start and blocks.end:
             check = self._signer.compare(check, segment, start, blocks.end)
         return Undoing(blocks.back, check, state.room and _Stacks(checkpoints, blocks.tape))
+
+    def advance(self, segment: Segment, carry: Tree, start: Index, stop: Index) -> Tree:
+        """Run whole blocks again, without a tape."""
+        first, counts = self.stepper.start(self._plain, carry, start), {self.plan.tape_length}
+        return self.stepper.advance(self._plain, segment, first, stop, counts).carry
 
     def apply(self, segment: Segment, linear: Undo, back: Tree) -> tuple[Tree, Tree]:
         """Each step's residuals are used at once, so this needs no tape."""

@@ -13,7 +13,7 @@ sweep is replayed from the loop's inputs, and the backward sweep goes on where i
 A sweep of a resumable job starts from the furthest point that the job has, and saves more as it
 goes. `ports/snapshots.py` names them. In any other sweep, the points do nothing.
 
-A loop that is *on the device* (`_plan/inner.py`) has one segment and no record.
+A loop that is *on the device* (`_plan/inner.py`) has no records.
 """
 
 import dataclasses
@@ -61,7 +61,7 @@ from .drift import seal_words
 from .driver import Index, Port, sweep, sweep_without_store
 from .finite import Watch, watch_carry
 from .ports.faults import Faults
-from .ports.inputs import FirstCarry
+from .ports.inputs import CarryFromInputs
 from .ports.progress import Progress
 from .ports.reads import SingleReads, StreamReads
 from .ports.records import open_channel, record_reads, record_writes
@@ -208,7 +208,8 @@ class Sweeps:
         course = BackwardCourse(strategy, undo, steps, self._in_order)
         if self._is_on_device:
             state = Reading(course.segments, Undoing(back, check=None), is_stuck=jnp.bool_(False))
-            ports = FirstCarry(carry), reads, self._faults(undo.watch)
+            assert isinstance(strategy, Carries)
+            ports = reads, CarryFromInputs(strategy, carry), self._faults(undo.watch)
             return sweep_without_store(course, ports, state).undoing.back
 
         undoing = Undoing(back, strategy.first_check(receipt.seal))

@@ -46,6 +46,7 @@ def xs_with(at, value):
     return jnp.ones(STEPS).at[np.array(at)].set(value)
 
 
+@pytest.mark.either_strategy
 def test_both_sweeps(disk_scan, store):
     checked = functools.partial(loss, functools.partial(disk_scan, check_finite=True))
     gradient = jax.jit(jax.grad(checked))
@@ -63,6 +64,7 @@ def test_both_sweeps(disk_scan, store):
         assert_close(gradient(PARAMS, xs_with(0, 1)), expected)
 
 
+@pytest.mark.slow
 def test_between_checkpoints(store, monkeypatch):
     monkeypatch.setattr(planning, "choose_plan", with_checkpoints(2, 1))
     options = {"store": store, "strategy": "carries", "segment_length": 7, "check_finite": True}
@@ -130,6 +132,7 @@ def test_lanes_of_a_while_loop_count_until_they_stop(options, transform):
     assert_names(message, "forward", "step 5", "the carry's state[1]")
 
 
+@pytest.mark.slow
 @pytest.mark.either_strategy
 def test_an_inner_loop_names_its_own_step(disk_scan):
     scan = functools.partial(disk_scan, check_finite=True)
@@ -156,6 +159,7 @@ def test_offload_keeps_the_names_through_its_passes(store):
     assert_names(message, "forward", "step 77", "the carry's state['v']")
 
 
+@pytest.mark.slow
 def test_the_buffers_of_diffrax_do_not_count(store):
     def misfit(rate, edge):
         term = diffrax.ODETerm(lambda t, y, _: -rate * y * jnp.sqrt(edge - t))
@@ -186,6 +190,7 @@ def test_it_is_true_or_false():
         diskvjp.offload(jnp.sin, check_finite="forward")
 
 
+@pytest.mark.half_slow
 @pytest.mark.parametrize(
     ("transform", "value"),
     [(lambda f: f, -1), (jax.grad, -1), (lambda f: jax.jit(jax.grad(f)), 0)],
