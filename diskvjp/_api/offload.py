@@ -172,8 +172,10 @@ class _Rewriter:
 
         if not (spilled := _spilled(function, options)):
             return in_memory()
+        taken = 2 * spilled.size_bytes / (options.store.assumed_profile().max_bytes or math.inf)
+        beside_scratch = dataclasses.replace(options, store_share=1 - taken)
         op = WithScratch(
-            self._with_disk_loops(spilled.function, original, options),
+            self._with_disk_loops(spilled.function, original, beside_scratch),
             spilled.kinds,
             spilled.size_bytes,
             lambda *args: in_memory()(*args),

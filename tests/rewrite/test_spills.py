@@ -203,6 +203,16 @@ def test_a_store_that_cannot_take_it_leaves_it_in_memory_with_a_warning(tmp_path
         assert used > FRAMES.nbytes
 
 
+def test_records_leave_room_for_it_within_max_bytes(tmp_path):
+    def loss(rate):
+        step = lambda u, _: (u := advance(rate, u), u.mean(0))
+        frames = lax.scan(step, np.tile(START, (4, 1)), length=STEPS)[1]
+        return jnp.mean((frames - frames[::-1]) ** 2)
+
+    with diskvjp.open_store(tmp_path, max_bytes=int(4.5 * FRAMES.nbytes)) as store, uses(store):
+        assert_close(jax.jit(jax.grad(offloaded(loss, store)))(0.9), jax.grad(loss)(0.9))
+
+
 def test_lanes_read_their_own_windows_of_a_stream(store):
     def loss(rate, frames):
         def from_day(start):
