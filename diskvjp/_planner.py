@@ -194,7 +194,7 @@ class Plan:
             "strategy": self.strategy,
             "segments": f"{segments} of {self.segment_length:,} steps",
         }
-        if self.checkpoints and self.segments == 0:
+        if self.length is None and self.segments == 0:
             rows["segments"] = "none: it is recomputed from its inputs"
         if self.checkpoints:
             rows["checkpoints"] = (

@@ -109,7 +109,7 @@ def _plan(
     footprint = footprint_of(loop, platform, budget or usual_budget_bytes(limit_bytes(platform)))
     problem = _problem(loop, platform, profile, footprint)
     if is_on_device(loop):
-        return problem, plan_on_device(problem, budget or math.inf)
+        return problem, plan_on_device(loop, problem, budget or math.inf)
     fixed = "residuals" if _lets_handles_out(loop) else options.strategy, options.segment_length
     if budget and footprint.margin and budget < least_bytes(problem, *fixed):
         footprint = footprint_of(loop, platform, 0)  # Now every byte matters.
