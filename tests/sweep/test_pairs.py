@@ -40,8 +40,9 @@ def gradient(scan):
 
 
 def in_pairs(function, model):
-    """A barrier on the carry's key can only be the one between the two steps of a pair."""
-    return bool(re.search(r"optimization_barrier.*tensor<2xui32>", function.lower(model).as_text()))
+    """A barrier on the carry's key alone can only be the one between the two steps of a pair."""
+    text = function.lower(model).as_text()
+    return bool(re.search(r"optimization_barrier \S+ : tensor<2xui32>", text))
 
 
 @pytest.mark.parametrize("segment_length, reverse", [(4, False), (5, True)])
