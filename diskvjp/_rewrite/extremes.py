@@ -18,9 +18,10 @@ from .._tracing import compat
 
 
 def is_extreme(eqn: JaxprEqn) -> bool:
+    if eqn.primitive.name not in ("reduce_max", "reduce_min"):
+        return False
     aval: Any = eqn.outvars[0].aval
-    is_float = lambda: jnp.issubdtype(aval.dtype, jnp.floating)
-    return eqn.primitive.name in ("reduce_max", "reduce_min") and is_float()
+    return jnp.issubdtype(aval.dtype, jnp.floating)
 
 
 def guarded(eqn: JaxprEqn, args: Sequence[Any]) -> Sequence[Any]:

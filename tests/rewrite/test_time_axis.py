@@ -196,6 +196,23 @@ def test_they_work_on_two_devices():
     assert "diskvjp" not in run_python(code)[1]  # No warning, as of a pass that failed.
 
 
+def test_equations_without_results_or_operands_stay_where_they_are(store):
+    seen = []
+
+    def loss(p):
+        jax.debug.callback(lambda: seen.append("before"))
+        ys = rollout(p)
+        peaks = binned(ys).max(1)
+        jax.debug.callback(lambda x: seen.append(x.shape), peaks)
+        return peaks.mean() + misfit(ys[tuple(POINTS)])
+
+    with uses(store):
+        ours = jax.grad(diskvjp.offload(loss, store=store))(RATE)
+        jax.effects_barrier()
+        assert sorted(seen, key=str) == [(STEPS // BIN, SIDE, SIDE), "before"]
+        assert_close(ours, jax.grad(loss)(RATE))
+
+
 def test_a_step_does_not_read_a_whole_bin_of_the_data():
     loss = lambda p, d: binned(rollout(p)).sum(1) - binned(d).sum(1)
     function = stage(lambda *args: loss(*args).sum(), *map(jax.typeof, (RATE, DATA)))
@@ -235,6 +252,7 @@ def test_a_long_running_sum_and_its_gradient_stay_accurate(dtype, tolerance, sto
         np.testing.assert_allclose([gradient, last], np.full((2, size), tenth * steps), tolerance)
 
 
+@pytest.mark.slow
 def test_what_else_is_done_with_bins_is_done_to_a_bin_of_a_scratch_array(store):
     loss = lambda p: (jax.nn.relu(rollout(p, 3200).reshape(-1, BIN, SIDE**2)[:, -1]) ** 2).mean()
     ours = diskvjp.offload(loss, store=store, memory="1MiB")
