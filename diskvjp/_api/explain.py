@@ -56,6 +56,8 @@ class Report:
             text = f"left: {loop.reason}"
             if plan := loop.plan:
                 steps = f"segments of {plan.segment_length:,} steps"
+                if plan.length is None and plan.segments == 0:
+                    steps = "memory, for one step of the loop around it"
                 text = f"taken: {plan.strategy} in {steps}, {format_size(plan.device_bytes)}"
             rows.append(("loop", f"{loop.source}, {text}"))
         rows += [("grows", str(array)) for array in self.growing] or [("grows", "nothing")]

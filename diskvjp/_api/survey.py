@@ -28,6 +28,8 @@ from .traffic import ArrayInFile, Traffic
 _SHARE_THAT_MATTERS = 0.1
 # What the backward pass adds to the arrays that grow is taken to be at most this many times theirs.
 _MOST_UNSEEN = 3
+# A solver has a few stages in each step, and makes fewer saves.
+_INNER_STEPS = 2
 # A gradient in memory takes about this many forward runs.
 _RUNS_PER_GRADIENT = 3
 
@@ -136,6 +138,8 @@ class Survey:
         plans = self._rehearsal.plans.items()
         found = [(other, *plan) for other, plan in plans if other.origin is loop.origin]
         steps = self._rehearsal.while_steps or ASSUMED_STEPS if loop.length is None else loop.length
+        if loop.options.is_inner:
+            steps = _INNER_STEPS
         plan, kept = None, 0
         if found:
             planned, plan, seconds = max(found, key=lambda each: each[1].device_bytes)

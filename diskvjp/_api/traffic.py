@@ -101,7 +101,8 @@ class Traffic:
             ahead_bytes = buffer_bytes // (1 + len(self._moves)) if buffer_bytes else ahead_bytes
             step_bytes = max(1, sum(move.rows * move.row_bytes for move in self._moves))
             steps = most_window_bytes(step_bytes, buffer_bytes) // step_bytes
-            steps = self._plan.segment_length if self._plan else steps
+            if self._plan and not self._loop.options.is_inner:
+                steps = self._plan.segment_length
         for array, row_bytes, rows, runs, _ in self._moves:
             window, block = min(steps, runs) * rows * row_bytes, array.block_rows * row_bytes
             all_bytes = max(block, min(array.rows, runs * rows) * row_bytes)
