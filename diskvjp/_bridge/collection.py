@@ -87,7 +87,7 @@ def collect(
         # Another shard of this site may be ahead, and sees to its own runs.
         if run.site is not starting or run.signature == signature:
             idle[run.site, run.signature].append(run)
-    threads = _other_threads(starting is not None)
+    threads = other_threads(starting is not None)
     found_alive = _stores.setdefault(store, 0) if starting else 0
     suspects = sum(len(_beyond(runs, starting, threads, False)) for runs in idle.values())
     if suspects <= _SEARCH_GROWTH * found_alive * (found_alive >= 10):
@@ -173,7 +173,7 @@ def _numbers_in(words: np.ndarray, store_id: int) -> set[int]:
     return {int(number) for each in rolled for number in np.unique(each[words == store_id])}
 
 
-def _other_threads(is_starting: bool) -> int:
+def other_threads(is_starting: bool) -> int:
     """Count those that may be running a program with sweeps."""
     this = threading.current_thread()
     with _threads_lock:
@@ -184,6 +184,11 @@ def _other_threads(is_starting: bool) -> int:
         return sum(thread is not this and thread.is_alive() for thread in known)
     may_use_jax = lambda thread: not (thread.daemon or thread.name.startswith(_NO_JAX_THREADS))
     return max(0, sum(map(may_use_jax, threading.enumerate())) - 1)
+
+
+def is_quiet() -> bool:
+    """Return whether it is certain that no computation is running, or queued."""
+    return not other_threads(False) and (found := _search(0)) is not None and not found[1]
 
 
 def _collect_all() -> None:
