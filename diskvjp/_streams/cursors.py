@@ -92,6 +92,7 @@ class _Cursor:
         self._held: dict[int, _Block] = {}
         self._first_row: int | None = None
         self._course: Any = None
+        self._guessed: set[int] = set()
         self._depth = 1
         item_bytes = max(dtype.itemsize, source.dtype.itemsize)
         self._block_bytes = source.block_rows * math.prod(source.shape[1:]) * item_bytes
@@ -136,20 +137,25 @@ class _Cursor:
         return not is_last and rows.max() + moved >= 0 and first + moved < source.shape[0]
 
     def _hold(self, wanted: list[int], shift: int) -> None:
-        """The depth grows while guesses are right, so that jumping about wastes little."""
+        """The depth grows while guesses are right, so that jumping about wastes little.
+
+        What room is left keeps the latest blocks, since recomputation goes to and fro.
+        """
         source, block_bytes = self._source, self._block_bytes
-        if not self._array.may_read_ahead:
-            most = len(wanted)
-        elif self._limits.buffer_bytes is None:
+        if self._limits.buffer_bytes is None:
             most = len(wanted) + max(len(wanted), _AHEAD_BYTES // block_bytes)
         else:
             most = max(len(wanted), self._limits.buffer_bytes // block_bytes)
-        self._depth = min(2 * self._depth, most) if self._held.keys() & set(wanted) else 1
+        self._depth = min(2 * self._depth, most) if self._guessed & set(wanted) else 1
         later = (at + shift * trip for trip in range(1, self._depth + 1) for at in wanted)
-        ahead = dict.fromkeys(at for at in later if 0 <= at < source.block_count)
-        ahead = [at for at in ahead if at not in wanted][: most - len(wanted)]  # type: ignore[assignment]
+        existing = dict.fromkeys(at for at in later if 0 <= at < source.block_count)
+        ahead = [at for at in existing if at not in wanted][: most - len(wanted)]
+        ahead = ahead if self._array.may_read_ahead else []
         with _shared.lock:
-            self._held = self._blocks(wanted) | self._blocks(sorted(ahead))
+            held = self._blocks(wanted) | self._blocks(sorted(ahead))
+        self._guessed = set(held)
+        earlier = [pair for pair in self._held.items() if pair[0] not in held]
+        self._held = held | dict(earlier[: most - len(held)])
 
     def _blocks(self, indices: list[int]) -> dict[int, _Block]:
         found, new, tick = {}, [], next_tick()

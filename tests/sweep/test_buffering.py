@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import time
 import warnings
 
 import diffrax
@@ -41,9 +42,9 @@ def drifting(scan, pick, p, *tables):
     """The clock runs at a pace that depends on the state, so no row can be foreseen."""
 
     def step(state, _):
-        time, u = state
-        u = jnp.sin(p * u + pick(time.astype(np.int32), u, *tables))
-        return (time + 0.5 + 0.25 * (u[0] > 0), u), u
+        clock, u = state
+        u = jnp.sin(p * u + pick(clock.astype(np.int32), u, *tables))
+        return (clock + 0.5 + 0.25 * (u[0] > 0), u), u
 
     return jnp.mean(scan(step, (jnp.float32(0), p), length=STEPS)[1] ** 2)
 
@@ -130,6 +131,26 @@ def test_rows_that_jump_about_draw_one_warning(store, calls):
     assert np.median(calls) == 1  # No frames are read in vain.
 
 
+def test_recomputing_decodes_no_chunk_again_and_the_wait_is_counted(store):
+    class Slow:
+        shape, dtype, chunks = (STEPS, 2**13), np.dtype(np.float32), (10, 2**13)
+
+        def __getitem__(self, index):
+            time.sleep(0.02)
+            decoded.extend(range(STEPS)[index])
+            return np.asarray(table)[index]
+
+    table, decoded = noise(*Slow.shape), []
+    loss = functools.partial(drifting, lax.scan, lambda row, u, table: u * table[row].mean())
+    options = {"store": store, "strategy": "carries", "segment_length": 50, "memory": "4MiB"}
+    with uses(store) as counts:
+        actual = jax.grad(diskvjp.offload(loss, **options))(PARAMS, diskvjp.stream(Slow()))
+        assert_close(actual, jax.grad(loss)(PARAMS, table))
+    assert np.bincount(decoded)[1:].max() <= 2  # Once in each sweep.
+    assert counts.stall_seconds > 0.02
+
+
+@pytest.mark.slow
 def test_buffers_stay_within_the_budget(store):
     def pick(row, u, table):
         return lax.cond(u[1] > 0, lambda: (table[row] * table[row + 1]).mean(), lambda: u[0])
