@@ -78,6 +78,7 @@ _ALONG_TIME = {
     "shuffle": lambda y, k: y + y[np.random.default_rng(k).integers(0, len(y), len(y))] / 2,
     "every second": lambda y, k: y[k % 2 :: 2] if len(y) > 15 else y,
     "stop": lambda y, k: y + lax.stop_gradient(y[::-1]),
+    "observed lag": lambda y, k: _lagged(jnp.tanh(y), k),
     "elementwise": lambda y, k: jnp.sin(y + k),
     "with the start": lambda y, k: jnp.concatenate([y[-1:] / 2, y]),
 }

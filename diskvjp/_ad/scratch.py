@@ -11,10 +11,11 @@ the lanes take turns.
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import jax
 
+from .._streams.handles import may_hold_key
 from .._streams.limits import Limits, limited_by
 from .._streams.spills import KEYS, with_scratch
 from .._tracing.derivative import differentiate
@@ -41,7 +42,8 @@ class WithScratch(Op):
         function: It first takes the keys of one scratch array for each of the `kinds`.
         size_bytes: About what those hold, without their cotangents.
         in_memory: An equal function that takes no keys.
-        is_derived: The function is a derivative already.
+        is_derived: The function has been through a derivative already.
+        is_gradient: It runs backward too.
     """
 
     function: Staged
@@ -51,6 +53,7 @@ class WithScratch(Op):
     limits: Limits
     x64: bool
     is_derived: bool = False
+    is_gradient: bool = False
 
     def __post_init__(self) -> None:
         traits = traits_of(self.function) | Traits(x64=self.x64)
@@ -63,23 +66,22 @@ class WithScratch(Op):
         @jax.custom_batching.sequential_vmap
         def one_lane(*args: Tree) -> Tree:
             function = lambda *keys: self.function(*keys, *args)
-            return with_scratch(function, self.out_types, self.kinds, self.limits)
+            handles = [leaf for leaf in jax.tree.leaves(args) if may_hold_key(leaf)]
+            handles = handles if self.is_gradient else []
+            return with_scratch(function, self.out_types, self.kinds, self.limits, handles)
 
         return one_lane(*args)
 
     def jvp(self, args: Tree, tangents: Tree) -> tuple[Tree, Tree]:
         moving = mask_of(tangents)
 
-        def together(args: Tree, tangents: Tree) -> tuple[Tree, Tree]:
-            return self._in_memory().jvp(moving)(args, tangents)
-
         if self.is_derived:
-            return together(args, tangents)
+            return self._in_memory().jvp(moving)(args, tangents)
         with_keys = *(None for _ in self.kinds), *moving
         moved = mask_of(self.function.muted().jvp(with_keys).out_types[1])
 
-        def pushed(args: Tree, tangents: Tree) -> tuple[Tree, Tree]:
-            results, some = together(args, tangents)
+        def together(args: Tree, tangents: Tree) -> tuple[Tree, Tree]:
+            results, some = self._in_memory().jvp(moving)(args, tangents)
             return results, or_zeros(some, tangent_types(keep(self.out_types, moved)))
 
         def primal(args: Tree) -> Tree:
@@ -92,8 +94,8 @@ class WithScratch(Op):
             return self.function.reaches(with_keys, wanted)[len(self.kinds) :]
 
         record = lambda args: (primal(args), ())
-        rules = primal, pushed, record, transposed, None, reads
-        return differentiate(self, args, tangents, moved, *rules)
+        rules = primal, together, record, transposed
+        return differentiate(self, args, tangents, moved, *rules, reads=reads)
 
     def transpose(self, args: Tree, linear_types: Tree, cotangents: Tree) -> Tree:
         return transpose_by_gradient(self, args, linear_types, cotangents)
@@ -128,9 +130,10 @@ class WithScratch(Op):
             return jax.vjp(wanted, keep(args, moving))[1](cotangents)[0]
 
         types = self._in_types, cotangent_types(keep(self.out_types, given))
-        return self._derived(gradient, self.function.muted(), types)
+        op = self._derived(gradient, self.function.muted(), types)
+        return dataclasses.replace(op, is_gradient=True)
 
-    def _derived(self, derive: Callable[..., Tree], function: Staged, types: Tree) -> Op:
+    def _derived(self, derive: Callable[..., Tree], function: Staged, types: Tree) -> Self:
         """Return the operation for `derive(function, *args)`."""
         count = len(self.kinds)
 

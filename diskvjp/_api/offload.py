@@ -20,10 +20,11 @@ from .._planner import DEFAULT_MEMORY_BYTES
 from .._rewrite.choice import take_loops
 from .._rewrite.marking import with_marked_loops
 from .._rewrite.restructure import Restructuring, report_failure
-from .._rewrite.spilling import Spilled, Spilling
+from .._rewrite.spilling import Spilling
 from .._rewrite.streams import has_streams, resolved, uses_streams
 from .._streams.api import advice_on, replace_streams, streams_as_arrays, warn_of_memmaps
 from .._streams.limits import limited_by, limits_in_force
+from .._streams.spills import Spilled
 from .._tracing import compat
 from .._tracing.arguments import (
     Watch,

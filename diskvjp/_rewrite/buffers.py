@@ -12,6 +12,7 @@ that sees pointers. If one of those does more with them than is known here, ther
 """
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -22,19 +23,22 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
 from .._streams.scratch import rows_in_a_chunk
-from .._streams.spills import KEYS, sealed, spill
+from .._streams.spills import KEYS, Spilled, sealed, spill
 from .._tracing import compat
 from .._tracing.compat import Kind
 from .._tracing.interpreter import Values, flattened, jvp_of
 from .._tracing.jaxprs import all_equations, forwarded_inputs, stops_by_lane
 from .._tracing.staged import Staged, stage
-from .._tracing.trees import Tree, is_float
+from .._tracing.trees import Tree, is_float, size_bytes
 from .accumulators import fills_blank_rows
 from .axes import shape_of
 from .equinox import holds_equinox_while, is_error_check, is_row_setter, loop_function
 
 _COPIES = "copy", "convert_element_type"
+_OVERWRITE = "scatter", "dynamic_update_slice"
 _FEWEST_ROWS = 8
+# A log keeps the frames that are overwritten too.
+_MOST_OVERWRITES = 4
 # A log takes room only for the rows in use, but the host has a few words for each chunk.
 _MOST_CHUNKS = 2**17
 _MOST_ROWS = 2**30
@@ -84,12 +88,13 @@ def buffers_of(eqn: JaxprEqn) -> list[Var]:
     ]
 
 
-def with_logs(
-    function: Staged, eqn: JaxprEqn, buffers: Sequence[Var]
-) -> tuple[Staged, list[jax.ShapeDtypeStruct]] | None:
-    """Return the function with these results of a loop in logs, and their kinds; or `None`."""
+def with_logs(function: Staged, eqn: JaxprEqn, buffers: Sequence[Var]) -> Spilled | None:
+    """Return the function with these results of a loop in logs, or `None` if that cannot be."""
     frames = list(dict.fromkeys((shape_of(var)[1:], var.aval.dtype) for var in buffers))  # type: ignore[attr-defined]
-    kinds = list(map(_kind_of_log, frames))
+    own_bytes = size_bytes([var.aval for var in buffers])
+    written_bytes = _most_written_bytes(eqn, set(map(_frames_type, buffers)))
+    if written_bytes > _MOST_OVERWRITES * own_bytes:
+        return None
 
     def rewritten(*args: Tree) -> Tree:
         logger = _Logger(dict(zip(frames, args)), eqn, buffers)
@@ -101,7 +106,25 @@ def with_logs(
         staged = stage(rewritten, *[KEYS] * len(frames), *function.in_types)
     except _UnknownUseError:
         return None
-    return staged.without_dead_code(), kinds
+    kinds = tuple(map(_kind_of_log, frames))
+    return Spilled(staged.without_dead_code(), kinds, int(max(own_bytes, written_bytes)))
+
+
+def _most_written_bytes(eqn: JaxprEqn, types: set[Any]) -> float:
+    """Return how much an equation may write to arrays of these types, and so to their logs.
+
+    That leaves out the writes that are known to meet each row once at most.
+    """
+    if (
+        eqn.primitive.name in _OVERWRITE
+        and _sets_rows(eqn)
+        and _frames_type(eqn.outvars[0]) in types
+    ):
+        return size_bytes(eqn.outvars[0].aval) / shape_of(eqn.outvars[0])[0]
+    inner = (each for jaxpr in compat.inner_jaxprs(eqn) for each in jaxpr.eqns)
+    total = sum(_most_written_bytes(each, types) for each in inner)
+    loop = compat.as_loop(eqn)
+    return total * (loop.length or math.inf) if loop and total else total
 
 
 class _Logger:
@@ -297,7 +320,9 @@ class _Logger:
             added = self._pointers(args[2], 1, frame, is_wanted=args[1][0] >= 0).rows
             moved = lax.scatter(rows(0), args[1], added, numbers, mode="drop")
         elif is_row_setter(eqn) and leading:
-            (moved,) = compat.bind(eqn, [args[0], rows(1), rows(2, 0), args[3]])
+            is_wanted = args[0] if eqn.params["makes_false_steps"] else True
+            row = self._pointers(args[2], 0, frame, is_wanted).rows
+            (moved,) = compat.bind(eqn, [args[0], rows(1), row, args[3]])
         else:
             raise _UnknownUseError
         return _Pointers(moved, frame)

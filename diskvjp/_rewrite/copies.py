@@ -4,6 +4,7 @@ The loop is a scan that only *copies* frames: all of the stream's in order, or t
 picks. It is of use only if, after sinking, it does not stack them.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -22,11 +23,12 @@ from .._tracing import compat
 from .._tracing.compat import Kind
 from .._tracing.interpreter import Values, retrace
 from .._tracing.jaxprs import variables
+from .._tracing.primitives import ELEMENTWISE
 from .._tracing.staged import Staged, stage
 from .._tracing.trees import Tree
 from .axes import replaced, shape_of
 from .streams import follows
-from .trajectory import LONGEST_SHIFT
+from .trajectory import LONGEST_SHIFT, Trajectory
 
 _COPY = "a frame of a stream"
 # Going by all frames for the sake of a few takes too long. A log's length is not even real.
@@ -80,6 +82,31 @@ def with_a_copy(
         yield traced(lambda values, axis=axis: as_picked(axis, values))  # type: ignore[misc]
     if shape_of(stream)[0] <= _MOST_FRAMES_FOR_A_PICK * math.prod(sizes):
         yield traced(in_order)
+
+
+def with_a_later_copy(function: Staged, trajectory: Trajectory) -> tuple[Staged, int] | None:
+    """Copy an operand of the first equation that joins distant frames of an earlier copy.
+
+    That operand and the others can each be made from their own rows of the stream. Also return the
+    number of the new scan, counted from the end.
+    """
+    mixing = trajectory.first_to_mix(function.jaxpr)
+    if mixing is None or mixing.primitive.name not in ELEMENTWISE:
+        return None
+    at = next(
+        at for at, var in enumerate(mixing.invars) if variables([var]) and var in trajectory.tilings
+    )
+    axis = trajectory.tilings[mixing.invars[at]].axis  # type: ignore[index]
+
+    def rule(eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
+        if eqn is mixing:
+            with compat.at_line_of(eqn):
+                copy = _copied(lambda frame: frame, jnp.moveaxis(args[at], axis, 0))
+                args[at] = jnp.moveaxis(copy, 0, axis)
+        return compat.bind(eqn, args)
+
+    later = itertools.dropwhile(lambda eqn: eqn is not mixing, function.jaxpr.eqns)
+    return retrace(function, rule), -1 - sum(compat.kind_of(eqn) is Kind.SCAN for eqn in later)
 
 
 def stacks_a_stream(jaxpr: Jaxpr) -> bool:

@@ -18,7 +18,7 @@ from .._tracing.staged import Staged
 from .._tracing.trees import size_bytes
 from .axes import shape_of
 from .consumers import sink_consumers
-from .copies import stacks_a_stream, with_a_copy, with_rows_for_windows
+from .copies import stacks_a_stream, with_a_copy, with_a_later_copy, with_rows_for_windows
 from .equinox import holds_equinox_while, is_equinox_while, opened
 from .extremes import guarded, is_extreme
 from .frames import is_large
@@ -175,6 +175,10 @@ class Restructuring:
         is_stuck = sunk is None or stacks_a_stream(sunk.jaxpr)
         if is_stuck and (twice := run_again(function, trajectory)):
             sunk = self._sunk(twice, 1)
+        elif is_stuck and (later := with_a_later_copy(function, trajectory)):
+            function, at = later
+            function = sink_producers(function, _scans(function)[at]) or function
+            sunk = sink_consumers(function, Trajectory(function.jaxpr, _scans(function)[at]))
         return None if sunk is None or stacks_a_stream(sunk.jaxpr) else sunk
 
     def _lengths(self, jaxpr: Jaxpr) -> set[int]:

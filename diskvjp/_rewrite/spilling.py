@@ -9,6 +9,7 @@ if less is kept in memory than before, perhaps after spilling what the consumers
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Var
 from jax.lax import scan
 
-from .._streams.spills import KEYS, sealed, spill
+from .._streams.spills import KEYS, Spilled, sealed, spill
 from .._tracing import compat
 from .._tracing.compat import Kind
 from .._tracing.interpreter import inlined, interpret, staged_of
@@ -30,17 +31,15 @@ from .streams import can_resolve
 from .weights import obstacle_to
 
 _MOST_IN_A_ROW = 4
+_LEAST_SHARE = 1 / 64
 
 
-class Spilled(NamedTuple):
-    """A function that first takes the keys of scratch arrays, one for each of the `kinds`.
+class _Kept(NamedTuple):
+    """Some results of a loop that have a time axis, and the rewrite that spills them."""
 
-    `size_bytes` is about what those will hold, without their cotangents.
-    """
-
-    function: Staged
-    kinds: tuple[jax.ShapeDtypeStruct, ...] = ()
-    size_bytes: int = 0
+    rewrite: Callable[[Staged, JaxprEqn, Sequence[Var]], Spilled | None]
+    loop: JaxprEqn
+    arrays: list[Var]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,38 +66,33 @@ class Spilling:
         return compat.as_loop(eqn) is not None and size_bytes(results) >= self.least_bytes
 
     def _best(self, start: Spilled, depth: int) -> Spilled | None:
-        """Return the function with one spill, and any that may follow; or else `None`."""
+        """Return the function with one more spill, and any that may follow; or else `None`."""
         flat = _opened(start.function)
-        before = _kept_bytes(flat) if can_resolve(start.function) else np.inf
-        for loop, arrays in self._candidates(flat) if depth else ():
-            own_bytes = size_bytes([var.aval for var in arrays])
-            if start.size_bytes + own_bytes > self.most_bytes:
+        kept_bytes = _kept_bytes(flat) if can_resolve(start.function) else math.inf
+        for spill_them, loop, arrays in self._candidates(flat) if depth else ():
+            new = spill_them(flat, loop, arrays)
+            if new is None or start.size_bytes + new.size_bytes > self.most_bytes:
                 continue
-            is_stack = compat.as_loop(loop).carry <= loop.outvars.index(arrays[0])  # type: ignore[union-attr]
-            if not (found := (_with_stacks_spilled if is_stack else with_logs)(flat, loop, arrays)):
-                continue
-            function, new_kinds = found
-            kinds, total_bytes = (*new_kinds, *start.kinds), start.size_bytes + own_bytes
-            spilled = Spilled(self.restructure(function), kinds, total_bytes)
+            kinds, total_bytes = (*new.kinds, *start.kinds), start.size_bytes + new.size_bytes
+            spilled = Spilled(self.restructure(new.function), kinds, total_bytes)
             spilled = self._best(spilled, depth - 1) or spilled
-            is_less = _kept_bytes(_opened(spilled.function)) <= before - own_bytes / 2
-            if is_less and can_resolve(spilled.function):
+            spares_enough = (
+                _kept_bytes(_opened(spilled.function)) <= kept_bytes - _bytes(arrays) / 2
+            )
+            if spares_enough and can_resolve(spilled.function):
                 return spilled
         return None
 
-    def _candidates(self, function: Staged) -> Iterator[tuple[JaxprEqn, list[Var]]]:
+    def _candidates(self, function: Staged) -> Iterator[_Kept]:
         """Yield all stacks of a loop, and then each alone; likewise its buffers."""
         returned = set(variables(function.jaxpr.outvars))
-        for loop, groups in _kept(function):
-            for arrays in groups if not obstacle_to(loop) else ():
-                arrays = [var for var in arrays if var not in returned]
-                total_bytes = size_bytes([var.aval for var in arrays])
-                # What is small beside the others, such as Diffrax's times, is better left alone.
-                arrays = [var for var in arrays if 64 * size_bytes(var.aval) > total_bytes]
-                choices = [arrays, *([var] for var in arrays if len(arrays) > 1)]
-                for some in choices:
-                    if some and size_bytes([var.aval for var in some]) >= self.least_bytes:
-                        yield loop, some
+        for kept in _kept(function):
+            arrays = [var for var in kept.arrays if var not in returned]
+            # What is small beside the others, such as Diffrax's times, is better left alone.
+            arrays = [var for var in arrays if _bytes([var]) > _LEAST_SHARE * _bytes(arrays)]
+            for some in [arrays, *([var] for var in arrays if len(arrays) > 1)]:
+                if some and _bytes(some) >= self.least_bytes and not obstacle_to(kept.loop):
+                    yield kept._replace(arrays=some)
 
 
 def _opened(function: Staged) -> Staged:
@@ -107,26 +101,26 @@ def _opened(function: Staged) -> Staged:
     return inlined(function, is_open).without_dead_code()
 
 
-def _kept(function: Staged) -> Iterator[tuple[JaxprEqn, tuple[list[Var], list[Var]]]]:
-    """Yield each loop with those of its stacks, and of its buffers, that are used."""
+def _kept(function: Staged) -> Iterator[_Kept]:
+    """Yield the stacks of each loop, and then its buffers, as far as they are used."""
     jaxpr = function.jaxpr
     used = set(variables([*jaxpr.outvars, *(var for eqn in jaxpr.eqns for var in eqn.invars)]))
     for eqn in jaxpr.eqns:
         if loop := compat.as_loop(eqn):
             stacks = [var for var in eqn.outvars[loop.carry :] if is_float(var.aval)]
-            groups = stacks, buffers_of(eqn)
-            yield eqn, tuple([var for var in some if var in used] for some in groups)  # type: ignore[misc]
+            yield _Kept(_with_stacks_spilled, eqn, [var for var in stacks if var in used])
+            yield _Kept(with_logs, eqn, [var for var in buffers_of(eqn) if var in used])
 
 
 def _kept_bytes(function: Staged) -> int:
-    return size_bytes(
-        [var.aval for _, groups in _kept(function) for some in groups for var in some]
-    )
+    return sum(_bytes(kept.arrays) for kept in _kept(function))
 
 
-def _with_stacks_spilled(
-    function: Staged, eqn: JaxprEqn, stacks: Sequence[Var]
-) -> tuple[Staged, list[jax.ShapeDtypeStruct]]:
+def _bytes(arrays: Sequence[Var]) -> int:
+    return size_bytes([var.aval for var in arrays])
+
+
+def _with_stacks_spilled(function: Staged, eqn: JaxprEqn, stacks: Sequence[Var]) -> Spilled:
     loop = compat.as_loop(eqn)
     assert loop is not None
     body, places = staged_of(loop.body), [eqn.outvars.index(var) for var in stacks]
@@ -163,4 +157,5 @@ def _with_stacks_spilled(
 
         return interpret(function, args[len(stacks) :], rule)
 
-    return stage(rewritten, *[KEYS] * len(stacks), *function.in_types), kinds
+    staged = stage(rewritten, *[KEYS] * len(stacks), *function.in_types)
+    return Spilled(staged, tuple(kinds), _bytes(stacks))

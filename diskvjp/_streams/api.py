@@ -158,7 +158,7 @@ def _target_for_gradient(raw: Any, array: Array, dtype: np.dtype[Any]) -> Array:
             f"which is {array.shape}. It is never resized."
         )
     are_numpy = isinstance(raw, np.ndarray) and isinstance(array.raw, np.ndarray)
-    if raw is array.raw or (are_numpy and np.shares_memory(raw, array.raw)):
+    if target.identity == array.identity or (are_numpy and np.shares_memory(raw, array.raw)):
         raise ValueError(
             f"The gradient's target, {target.name}, is the stream's own array, which the backward "
             "pass still has to read. Give it an array of its own."

@@ -8,7 +8,7 @@ import contextlib
 import functools
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -57,6 +57,12 @@ class Array:
         with self._opened():
             place = self._library.place() or type(self.raw).__name__
         return f"{redact(str(place))} {self.shape}"
+
+    @functools.cached_property
+    def identity(self) -> Hashable:
+        """It is the same if one array of a file is opened twice."""
+        with self._opened():
+            return self._library.identity()
 
     @functools.cached_property
     def may_read_ahead(self) -> bool:

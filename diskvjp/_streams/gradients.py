@@ -40,7 +40,7 @@ from .division import (
     spans_processes,
     varying_like,
 )
-from .handles import SECOND_DERIVATIVE, handle_of, numbers_in
+from .handles import IN_A_RULE, SECOND_DERIVATIVE, handle_of, numbers_in
 from .limits import Limits, limits_in_force
 from .ops import writing_traits
 from .sources import next_tick, source_at
@@ -139,7 +139,9 @@ class Add(Op):
         lanes, mesh_axes, shards = self.lanes, self.mesh_axes, _one_process(frames)
 
         def add(shard: Any, keys: Any, rows: Any, steps: Any, frames: Any) -> Sequence[Any]:
-            for lane in np.ndindex(lanes if is_first(shards.mesh, int(shard), mesh_axes) else (0,)):
+            if not is_first(shards.mesh, int(shard), mesh_axes):  # Another has the same frames.
+                return (np.True_,)
+            for lane in np.ndindex(lanes):
                 if (key := keys[lane[: keys.ndim - 1]])[0]:
                     total = gradient_of(key).sum_for(int(key[1]), limits)
                     own = slice(int(steps)), *lane
@@ -172,6 +174,9 @@ class Tied(Op):
         return frames
 
     run_eagerly = run
+
+    def transpose(self, args: Tree, linear_types: Tree, cotangents: Tree) -> Tree:
+        raise TypeError(IN_A_RULE)
 
     def jvp(self, args: Tree, tangents: Tree) -> tuple[Tree, Tree]:
         frames, key, rows, _ = args
@@ -289,11 +294,15 @@ def _add_op(limits: Limits, x64: bool, varying: Any, mesh_axes: tuple[Any, ...])
     return Add(limits, Traits(x64=x64), varying=varying, mesh_axes=mesh_axes)
 
 
+class _Derivative:
+    """Stands for one call of `jax.grad` or its like."""
+
+
 def _this_derivative() -> object:
     state = get_opaque_trace_state()
     latest_state, derivative = _latest.get((None, None))
     if latest_state is None or latest_state != state:
-        derivative = object()
+        derivative = _Derivative()
         _latest.set((state, derivative))
     return derivative
 

@@ -22,6 +22,10 @@ SECOND_DERIVATIVE = (
     "The gradient with respect to a stream goes to its target, and cannot be differentiated again. "
     "For second derivatives, pass the array itself."
 )
+IN_A_RULE = (
+    "The rule of a custom_jvp or custom_vjp cannot differentiate a stream. Read its frames outside "
+    "that function, and pass those."
+)
 
 
 class Numbers(NamedTuple):
@@ -104,5 +108,6 @@ def _refuse(*_: Any) -> Any:
     raise TypeError(
         "A stream is a constant, so there is no gradient with respect to it. Pass it as an "
         "argument that is not differentiated, or close over it; or name an array for its gradient, "
-        f"as in diskvjp.stream(source, gradient=target). {SECOND_DERIVATIVE}"
+        "as in diskvjp.stream(source, gradient=target). If it has one, there are two more "
+        f"causes. {SECOND_DERIVATIVE} {IN_A_RULE}"
     )

@@ -8,7 +8,7 @@ import contextlib
 import itertools
 import mmap
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -37,6 +37,10 @@ class AnyLibrary:
     def place(self) -> Any:
         """Return its file and name, for messages."""
         return getattr(self.array, "filename", None)
+
+    def identity(self) -> Hashable:
+        """Return what is equal for two objects that are known to stand for the same data."""
+        return id(self.array)
 
     def storage_options(self) -> dict[str, Any] | None:
         """Return those of the fsspec file system that it lies in, if any."""
@@ -114,6 +118,11 @@ class _Library(AnyLibrary):
 
 
 class _NumPy(_Library):
+    def identity(self) -> Hashable:
+        if isinstance(self.array, np.memmap) and isinstance(self.array.base, mmap.mmap):
+            return self.array.filename, self.array.offset
+        return super().identity()
+
     def sample(self) -> Any:
         empty = np.asarray(super().sample())
         return np.ma.asarray(empty) if np.ma.is_masked(self.array) else empty
@@ -169,6 +178,9 @@ class _Zarr(_Library):
         store = self.array.store
         root = getattr(store, "path", None) or getattr(store, "root", "Zarr")
         return f"{root}/{self.array.path}".rstrip("/")
+
+    def identity(self) -> Hashable:
+        return str(self.array.store_path)
 
     def storage_options(self) -> dict[str, Any] | None:
         return getattr(getattr(self.array.store, "fs", None), "storage_options", None)
@@ -237,6 +249,9 @@ class _H5py(_Hdf5):
 
     def place(self) -> Any:
         return f"{self._dataset.name} in {self._dataset.file.filename}"
+
+    def identity(self) -> Hashable:
+        return self._dataset.id
 
     def dimensions(self) -> Sequence[Any]:
         # NetCDF names an axis by the scale that is attached to it.

@@ -16,11 +16,12 @@ import math
 import threading
 from typing import Any
 
+import jax
 import numpy as np
 
-from .._bridge.collection import Site
-from .._errors import StoreError
-from .._store import Layout, Leaf, OpenStore, Prefetch
+from .._bridge.collection import Site, is_quiet, other_threads
+from .._errors import StoreError, warn
+from .._store import Layout, Leaf, OpenStore, Prefetch, before_flush
 from .arrays import Array
 from .limits import Limits
 from .sources import Source, next_tick, private_source
@@ -92,10 +93,16 @@ class _StoredArray:
                 found = self._runs.read(self._run, self._prefetch, self._records[chunk], False)
             if not isinstance(found, str):
                 return found[0]
-            self.loss = self.loss or found
+            self._note_loss(found)
         elif chunk in self._records:
-            self.loss = self.loss or self._run.failure or "the store was cleared"
+            self._note_loss(self._run.failure or "the store was cleared")
         return np.zeros(self.chunks, self.dtype)
+
+    def _note_loss(self, cause: str) -> None:
+        """Warn at once, since the zeros may make the user's own code raise before the end."""
+        is_first, self.loss = self.loss is None, self.loss or cause
+        if is_first:
+            warn(f"A part of {self.filename} is gone: {cause}. Running forward again.")
 
     def _write(self, chunk: int, values: np.ndarray) -> None:
         record, self._written = self._written, self._written + 1
@@ -133,9 +140,10 @@ class _OnlySum(Gradient):
 
 
 class Scratch:
-    """The pair of arrays. It is the `Scratch.at` its first key until it is closed."""
+    """The pair of arrays, for one run of a `site` in a compiled program."""
 
-    def __init__(self, store: OpenStore, kind: Any, limits: Limits, is_replay: bool) -> None:
+    def __init__(self, kind: Any, limits: Limits, site: object, is_replay: bool) -> None:
+        store, self.site = limits.store.open(), site
         frames = _StoredArray(store, kind.shape, kind.dtype, is_replay)
         cotangents = _StoredArray(store, kind.shape, kind.dtype, is_replay=False)
         self._arrays = frames, cotangents
@@ -146,14 +154,32 @@ class Scratch:
         self.keys = np.array([[each.number, next_tick()] for each in self._sources], np.int32)
         _open[first.number] = self
 
-    @staticmethod
-    def at(keys: np.ndarray) -> "Scratch":
-        return _open[int(keys[0, 0])]
-
-    def close(self) -> str | None:
-        """Delete both arrays. Return why something that was read was lost, if anything was."""
-        del _open[self._sources[0].number]
+    def delete(self) -> str | None:
+        """Return why something that was read was lost, if anything was."""
         losses = [array.loss for array in self._arrays]
         for array in self._arrays:
             array.delete()
         return next(filter(None, losses), None)
+
+
+def close(number: int) -> str | None:
+    """Delete the pair whose first key has this number. Return what was lost, if anything."""
+    scratch = _open.pop(number, None)
+    return scratch.delete() if scratch else "it was taken for that of a failed computation"
+
+
+def close_abandoned(site: object) -> None:
+    """Nothing tells us when a computation fails. But a thread runs one at a time at each site."""
+    numbers = [number for number, scratch in _open.copy().items() if scratch.site is site]
+    for number in numbers[: max(0, len(numbers) - other_threads(is_starting=True))]:
+        close(number)
+
+
+def _close_all_abandoned() -> None:
+    if _open:
+        jax.effects_barrier()
+        for number in list(_open) if is_quiet() else ():
+            close(number)
+
+
+before_flush.append(_close_all_abandoned)

@@ -67,6 +67,7 @@ class Source:
         self.block_count = len(self.edges) - 1
         self.block_rows = int(np.diff(self.edges).max(initial=1))
         self.gradient: Source | None = None
+        self._overwritten = [0]  # The tick at which a gradient last was. Its parts share this.
         self._reading = threading.Lock()  # The array may not be safe for threads.
         # For each block: its checksum, the latest tick that saw that, and the latest that is stale.
         self._seen = np.zeros((self.block_count, 3), np.uint64)
@@ -92,7 +93,7 @@ class Source:
             part = self._parts.get(region)
         # Not under `_lock`, since it may wait for a read of the array to end.
         part = part or Source(Array(self.raw), self.axis, self.dtype, region, self._may_change)
-        part._reading = self._reading
+        part._reading, part._overwritten = self._reading, self._overwritten
         with _lock:
             self._parts[region] = part = self._parts.pop(region, part)
             if len(self._parts) > _MOST_REGIONS:
@@ -125,10 +126,19 @@ class Source:
         rows = np.ascontiguousarray(np.flip(rows, backwards))
         return np.split(rows, [edge - edges[0] for edge in edges[1:-1]])
 
+    def note_overwriting(self) -> None:
+        """A new gradient is about to go into it, so the streams of earlier ones must not read."""
+        self._overwritten[0] = next_tick()
+
     def check(self, block: int, checksum: int, tick: int) -> None:
         """Note that `tick` reads the block with this checksum, or raise if it has seen another."""
         if not self._may_change:
             return
+        if tick < self._overwritten[0]:
+            raise StoreError(
+                f"A later gradient has overwritten {Array(self.raw).name}, which this stream stood "
+                "for. To keep two gradients, give each a target of its own."
+            )
         with _lock:
             known, latest, stale = self._seen[block].tolist()
             stale = stale if checksum == known else latest

@@ -24,13 +24,16 @@ from jax import lax
 
 from .._bridge.callback import call_host
 from .._bridge.marks import retype
-from .._errors import StoreError, warn
+from .._errors import StoreError
 from .._tracing.op import Op
+from .._tracing.staged import Staged
 from .._tracing.traits import Traits
 from .._tracing.trees import Tree, zeros
 from .gradients import TIE, Add
+from .handles import key_in
 from .limits import Limits, limits_in_force
-from .scratch import Scratch
+from .scratch import Scratch, close, close_abandoned
+from .sources import is_source, whole_source_at
 from .sums import gradient_of
 from .views import View
 
@@ -39,6 +42,17 @@ KEYS = jax.core.ShapedArray((2, 2), np.int32)
 
 _FLAG = jax.core.ShapedArray((), np.bool_)
 _MOST_ATTEMPTS = 4
+
+
+class Spilled(NamedTuple):
+    """A function that first takes the keys of scratch arrays, one for each of the `kinds`.
+
+    `size_bytes` is about what those will hold, without their cotangents.
+    """
+
+    function: Staged
+    kinds: tuple[jax.ShapeDtypeStruct, ...] = ()
+    size_bytes: int = 0
 
 
 def spill(keys: jax.Array, row: jax.Array, frame: jax.Array) -> jax.Array:
@@ -85,7 +99,7 @@ class _Seal(Op):
     out_types = KEYS.update(shape=(2,)), TIE
 
     def run(self, keys: jax.Array, count: jax.Array) -> Tree:
-        return keys[0] * _finished(keys[1], count, self.limits), jnp.float32(0)
+        return jnp.where(_finished(keys[1], count, self.limits), keys[0], 0), jnp.float32(0)
 
     def jvp(self, args: Tree, tangents: Tree) -> tuple[Tree, Tree]:
         return self(*args), (None, _TieOfCount(self.limits, self.traits)(args[0], tangents[1]))
@@ -116,52 +130,62 @@ def _finished(key: jax.Array, count: jax.Array, limits: Limits) -> jax.Array:
 
 class _Attempts(NamedTuple):
     made: Any
-    keys: Any
+    must_run: Any
     results: Tree
 
 
 def with_scratch(
-    function: Callable[..., Tree], out_types: Tree, kinds: Sequence[Any], limits: Limits
+    function: Callable[..., Tree],
+    out_types: Tree,
+    kinds: Sequence[Any],
+    limits: Limits,
+    handles: Sequence[jax.Array],
 ) -> Tree:
     """Return `function(*keys)`, with new scratch arrays of these kinds, which then go.
 
-    If a chunk was lost, the results are dropped, and it runs again with other arrays.
+    If a chunk was lost, it runs again with other arrays. Its results are then dropped, and so is
+    what it has added to the gradients of the streams with these `handles`.
     """
     keys_type = KEYS.update(shape=(len(kinds), *KEYS.shape))
+    sites = [object() for _ in kinds]
 
     def attempt(before: _Attempts) -> _Attempts:
-        (keys,) = call_host(functools.partial(_open, kinds, limits), [keys_type], before.made)
-        return _Attempts(before.made + 1, keys, retype(function(*keys), out_types))
+        opening = functools.partial(_open, kinds, sites, limits)
+        (keys,) = call_host(opening, [keys_type], before.made)
+        # One trip, whose count XLA cannot know. Its end is that of all reads and writes within.
+        once = lambda state: (jnp.zeros_like(keys[0, 0, 0]), retype(function(*keys), out_types))
+        left, results = lax.while_loop(lambda s: s[0] != 0, once, (keys[0, 0, 0], before.results))
+        made = before.made + 1 + left
+        (must_run,) = call_host(functools.partial(_close, limits), [_FLAG], made, keys, *handles)
+        return _Attempts(made, must_run, results)
 
-    # The condition runs once all of the body has, so nothing is deleted that is still to be read.
-    def must_run(state: _Attempts) -> jax.Array:
-        return call_host(functools.partial(_close, limits), [_FLAG], state.made, state.keys)[0]
-
-    first = _Attempts(jnp.int32(0), zeros(keys_type), zeros(out_types))
-    return lax.while_loop(must_run, attempt, first).results
-
-
-def _open(kinds: Sequence[Any], limits: Limits, made: Any) -> Sequence[Any]:
-    store = limits.store.open()
-    arrays = [Scratch(store, kind, limits, bool(made) and not at) for at, kind in enumerate(kinds)]
-    return (np.stack([array.keys for array in arrays]),)
+    first = _Attempts(jnp.int32(0), jnp.bool_(True), zeros(out_types))
+    return lax.while_loop(lambda attempts: attempts.must_run, attempt, first).results
 
 
-def _close(limits: Limits, made: Any, all_keys: Any) -> Sequence[Any]:
+def _open(
+    kinds: Sequence[Any], sites: Sequence[object], limits: Limits, made: Any
+) -> Sequence[Any]:
+    keys: list[np.ndarray] = []
+    for kind, site in zip(kinds, sites, strict=True):
+        close_abandoned(site)
+        keys.append(Scratch(kind, limits, site, is_replay=bool(made) and not keys).keys)
+    return (np.stack(keys),)
+
+
+def _close(limits: Limits, made: Any, all_keys: Any, *handles: Any) -> Sequence[Any]:
     """Return whether to make another attempt."""
-    if not made:
-        return (np.True_,)
-    losses = [loss for keys in all_keys if (loss := Scratch.at(keys).close())]
-    if not losses:
-        return (np.False_,)
-    where = f"In the store at {limits.store.location}, a part of a scratch array is gone"
-    if made >= _MOST_ATTEMPTS:
+    losses = [loss for keys in all_keys if (loss := close(int(keys[0, 0])))]
+    if losses and made >= _MOST_ATTEMPTS:
         raise StoreError(
-            f"{where} for the {int(made)}th time, so there is no result: {losses[0]}. Check the "
-            "store's space, quota and health, or choose another, and call again."
+            f"In the store at {limits.store.location}, a scratch array was damaged {int(made)} "
+            f"times, so there is no result: {losses[0]}. Check the store's space, quota and "
+            "health, or choose another, and call again."
         )
-    warn(f"{where}: {losses[0]}. Running forward again.")
-    return (np.True_,)
+    for key in (key_in(handle)[0] for handle in handles if losses):
+        if is_source(key) and whole_source_at(key).gradient:
+            gradient_of(key).restart()
+    return (np.bool_(bool(losses)),)
 
 
 def _traits() -> Traits:

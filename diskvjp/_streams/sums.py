@@ -40,6 +40,8 @@ class _Summing:
         self.workers = Workers(threading.RLock(), 1, on_idle=lambda: None)
         self.lock = threading.RLock()
         self.gradients: weakref.WeakKeyDictionary[Source, Gradient] = weakref.WeakKeyDictionary()
+        # For each derivative, which of its arguments has each target.
+        self.claims: weakref.WeakKeyDictionary[Any, dict[Any, int]] = weakref.WeakKeyDictionary()
 
 
 _shared = _Summing()
@@ -72,7 +74,6 @@ class Gradient:
     def __init__(self, source: Source) -> None:
         self._source = weakref.ref(source)
         self._sums: dict[int, Sum] = {}
-        self._derivative = self._argument = object()
 
     @property
     def source(self) -> Source:
@@ -86,16 +87,23 @@ class Gradient:
         with _shared.lock:
             if tick not in self._sums:
                 source = self.source
+                source.note_overwriting()
                 self._sums = {tick: Sum(Target(Array(source.raw), source.axis), limits)}
             return self._sums[tick]
 
+    def restart(self) -> None:
+        """Forget the terms so far. If some of them do not come again, the count will tell."""
+        self._sums = {}
+
     def claim(self, derivative: object, argument: object) -> None:
-        """Raise if another argument of the same derivative has just filled the target."""
-        is_shared = derivative is self._derivative and argument is not self._argument
-        self._derivative, self._argument = derivative, argument
-        if is_shared:
+        """Raise if another argument of the same derivative has the same target."""
+        array = Array(self.source.raw)
+        with _shared.lock:
+            claims = _shared.claims.setdefault(derivative, {})
+            owner = claims.setdefault(array.identity, id(argument))
+        if owner != id(argument):
             raise StoreError(
-                f"Two arguments have their gradients in {Array(self.source.raw).name}, where one "
+                f"Two arguments have their gradients in {array.name}, where one "
                 "would overwrite the other. Pass the stream once and slice it within the function, "
                 "or give each its own target."
             )
@@ -104,7 +112,7 @@ class Gradient:
         try:
             self.sum_for(tick, limits).finish(count)
         finally:
-            self._sums = {}
+            self.restart()
 
 
 class Sum:
@@ -140,12 +148,14 @@ class Sum:
     def finish(self, count: float) -> None:
         """Return once the target holds the whole sum, which must be of `count` deliveries."""
         with self._lock:
-            if count != self._count and min(count, self._count) < _MOST_EXACT_COUNT:
+            is_beyond_counting = count >= _MOST_EXACT_COUNT <= self._count
+            if count != self._count and not is_beyond_counting:
                 raise StoreError(
                     f"The gradient in {self._target.array.name} is not complete: it has "
                     f"{self._count} terms, where there should be {count:g}. Either a backward pass "
                     "has failed before: then take it again. Or two passes, or two arguments, wrote "
-                    "to it at once: then give each a target of its own."
+                    "to it at once: then give each a target of its own. Or the stream is read in a "
+                    "cond whose predicate differs by lane: then write that as jnp.where."
                 )
             for block in list(self._open):
                 self._send(block)

@@ -41,9 +41,9 @@ def smoothed(frames, reverse=True):
     return lax.scan(step, frames[-1], frames[:-1], reverse=reverse)[1]
 
 
-def mirrored(rate, steps=STEPS):
-    frames = trajectory(rate, steps)
-    return jnp.mean((frames - frames[::-1]) ** 2)
+def mirrored(rate, steps=STEPS, observe=jnp.transpose):
+    frames = observe(trajectory(rate, steps))
+    return jnp.mean((frames - frames[:, ::-1]) ** 2)
 
 
 def smoother(rate, steps):
@@ -52,7 +52,7 @@ def smoother(rate, steps):
 
 
 def lagged(rate, steps):
-    frames = trajectory(rate, steps)
+    frames = jnp.tanh(trajectory(rate, steps))
     return jnp.mean(frames[50:] * frames[:-50])
 
 
@@ -85,6 +85,7 @@ LOSSES = {
     "smoother": smoother,
     "two scans after it": lambda rate, n: smoothed(smoothed(trajectory(rate, n)), False).var(),
     "overwritten buffer": overwritten,
+    "mirror image": lambda rate, n: mirrored(rate, n, lambda frames: 2 * frames.T),
     "long lag": lagged,
     "windows": windows,
     "running sum from the end": lambda rate, n: jnp.mean(
@@ -183,16 +184,44 @@ def test_an_argument_that_no_cotangent_reaches_gets_none(store):
         assert_close(of_root(offloaded(loss, store)), of_root(loss))
 
 
+def test_a_buffer_that_is_mostly_overwritten_stays_in_memory(store):
+    def loss(rate):
+        step = lambda at, state: (u := advance(rate, state[0]), state[1].at[at // 20].set(u))
+        return lax.fori_loop(0, 20 * STEPS, step, (START, jnp.zeros_like(FRAMES)))[1].var()
+
+    with pytest.warns(UserWarning, match="cannot keep memory flat"):
+        assert "WithScratch" not in str(jax.make_jaxpr(offloaded(loss, store))(0.9))
+
+
+def test_a_computation_that_fails_leaves_nothing_either(store):
+    def fail(_):
+        raise ArithmeticError
+
+    def loss(rate):
+        return jax.pure_callback(fail, jax.typeof(rate), mirrored(rate))
+
+    failing = offloaded(loss, store)
+    with jax.numpy_dtype_promotion("strict"):
+        for _ in range(2):
+            with pytest.raises(Exception, match="ArithmeticError"):
+                jax.block_until_ready(failing(np.float32(0.9)))
+    stats = settled(store)
+    assert stats.bytes_written >= 2 * FRAMES.nbytes and stats.bytes_stored == 0
+
+
 def test_a_damaged_chunk_costs_another_run_and_lasting_damage_is_an_error(tmp_path):
-    reads, spoiled = itertools.count(), [3]
+    loss = lambda rate, control: jnp.mean((f := trajectory(rate, xs=control)) * f[::-1])
+    reads, spoiled, target = itertools.count(), [3], np.zeros_like(FRAMES)
     hook = lambda method, _: method == "read" and next(reads) in spoiled
     with faulty.hooked_store(str(tmp_path), hook) as store:
-        gradient = jax.jit(jax.grad(offloaded(mirrored, store)))
-        with pytest.warns(diskvjp.StoreWarning, match="scratch array is gone"), uses(store, 1):
-            assert_close(gradient(0.9), jax.grad(mirrored)(0.9))
+        gradient = jax.jit(jax.grad(offloaded(loss, store), (0, 1)))
+        control = diskvjp.stream(FRAMES, gradient=target)
+        with pytest.warns(diskvjp.StoreWarning, match=r"scratch array .* is gone"), uses(store, 1):
+            rate, _ = jax.block_until_ready(gradient(0.9, control))
+        assert_close((rate, target), jax.grad(loss, (0, 1))(0.9, FRAMES))
         spoiled = range(10**6)
         with pytest.warns(diskvjp.StoreWarning), pytest.raises(Exception, match="checksum differs"):
-            jax.block_until_ready(gradient(0.9))
+            jax.block_until_ready(gradient(0.9, control))
 
 
 @pytest.mark.parametrize("settings", [{"max_bytes": FRAMES.nbytes}, {"resume": "job"}], ids=str)

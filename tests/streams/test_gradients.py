@@ -4,6 +4,7 @@ import functools
 import pickle
 
 import diffrax
+import h5py
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -196,6 +197,32 @@ def test_what_cannot_go_to_one_array_is_refused():
         jax.jvp(loss, (forcing,), (forcing,))
     with pytest.raises(Exception, match=r"(?i)two arguments"):
         jax.grad(lambda a, b: loss(a) + loss(b), (0, 1))(forcing[:10], forcing[10:])
+
+
+def test_the_stream_of_a_gradient_never_reads_a_later_one():
+    forcing = diskvjp.stream(VALUES, gradient=Target())
+    first, second = (jax.grad(lambda f, k=k: k * f[1].sum())(forcing) for k in (1.0, 2.0))
+    assert_close(second[1], jnp.full((2, 3), 2.0))
+    with pytest.raises(Exception, match="later gradient has overwritten"):
+        jax.block_until_ready(first[1])
+
+
+def test_an_array_that_is_opened_twice_is_one_array(tmp_path):
+    with h5py.File(tmp_path / "data.h5", "w") as file:
+        file["data"] = file["gradient"] = VALUES
+        with pytest.raises(ValueError, match="own array"):
+            diskvjp.stream(file["data"], gradient=file["data"])
+        both = [diskvjp.stream(file["data"], gradient=file["gradient"]) for _ in range(2)]
+        with pytest.raises(diskvjp.StoreError, match="Two arguments"):
+            jax.grad(lambda a, b: a[1].sum() + b[2].sum(), (0, 1))(*both)
+    zarr.create_array(tmp_path / "data.zarr", data=VALUES)
+    np.save(tmp_path / "data.npy", VALUES)
+    for reopened in (
+        lambda: zarr.open_array(tmp_path / "data.zarr"),
+        lambda: np.load(tmp_path / "data.npy", mmap_mode="r+"),
+    ):
+        with pytest.raises(ValueError, match="own array"):
+            diskvjp.stream(reopened(), gradient=reopened())
 
 
 def test_a_pass_that_fails_is_never_added_to_the_next():
