@@ -36,6 +36,7 @@ from .._tracing.arguments import (
 )
 from .._tracing.content import content_of
 from .._tracing.derivative import own_copy
+from .._tracing.jaxprs import all_equations
 from .._tracing.staged import Staged, stage
 from .._tracing.traits import traits_of
 from .._tracing.trees import Tree
@@ -198,10 +199,19 @@ class _Rewriter:
         return function
 
 
+def _names_devices(function: Staged) -> bool:
+    """Return whether its types, or any of its equations, tell of a mesh of several devices."""
+    params = (value for eqn in all_equations(function.jaxpr) for value in eqn.params.values())
+    items = (item for value in params for item in (value if type(value) is tuple else [value]))
+    named = [item for item in items if isinstance(item, jax.NamedSharding)]
+    meshes = [Shards.of(function.in_types).mesh, *(each.mesh for each in named)]
+    return any(mesh.size > 1 for mesh in meshes)
+
+
 def _spilled(function: Staged, options: Options) -> Spilled | None:
     """Scratch arrays need one device and a function that may run twice, and a kill loses them."""
     profile, traits = options.store.assumed_profile(), traits_of(function)
-    is_alone = Shards.of(function.in_types).mesh.size <= 1 and not traits.axis_names
+    is_alone = not (_names_devices(function) or traits.axis_names)
     can_repeat = traits.repeatable and not traits.makes_handles
     if not (is_alone and can_repeat) or options.sample_every or profile.is_resumable:
         return None
