@@ -2,7 +2,7 @@
 
 A run in the store would cost more than all those steps. So it has no records, and is run again from
 its inputs. It is one segment: a tape if its condition seems to allow only a few steps, and else
-revolve, which makes any number fit. If that seeming was wrong, it is slow, but still right.
+revolve, which makes any number fit. If that guess was wrong, it is slow, but still right.
 """
 
 from .._loop.loop import Loop

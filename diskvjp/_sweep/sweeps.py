@@ -50,13 +50,7 @@ from .._tracing.trees import (
 from .backward_step import BackwardStep
 from .buffering import nan_unless, shares_buffers, with_buffers
 from .carries import Carries
-from .courses import (
-    Accompanying,
-    AlongsideCourse,
-    BackwardCourse,
-    ForwardCourse,
-    Reading,
-)
+from .courses import Accompanying, AlongsideCourse, BackwardCourse, ForwardCourse, Reading
 from .drift import seal_words
 from .driver import Index, Port, sweep, sweep_without_store
 from .finite import Watch, watch_carry
