@@ -68,8 +68,8 @@ def scan_with_disk_residuals(
             chooses.
         memory: The device memory that the gradient may work in, in bytes or as text such as
             `"2GiB"`. Inputs, outputs and their cotangents are not counted. The default is 256 MiB
-            on a CPU and half of an accelerator's memory, or twice the least that the loop needs if
-            that is more.
+            on a CPU and up to 45% of an accelerator's memory, or twice the least that the loop
+            needs if that is more.
         compression: Lossless `"zstd"` or `"lz4"`, or lossy `"bfloat16"`, `"int16"` or `"int8"`.
             Loss affects only the gradient.
         progress: `True` shows a bar for each sweep. A function is called after each segment, with
