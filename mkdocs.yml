@@ -16,27 +16,32 @@ plugins:
             heading_level: 3
 nav:
   - index.md
-  - Using it:
+  - tutorial.md
+  - Guides:
+      - seismic.md
+      - assimilation.md
+      - diffrax.md
+      - training.md
+      - troubleshooting.md
+      - clusters.md
+      - gpu.md
+  - Reference:
+      - offload.md
+      - streams.md
+      - verify.md
       - planning.md
       - transformations.md
-      - offload.md
-      - verify.md
-      - streams.md
-      - inversion.md
-      - save-load.md
+      - sampling.md
       - compression.md
-      - examples.md
-      - recipes.md
-  - Running it:
+      - save-load.md
       - stores.md
       - failures.md
       - resume.md
-      - clusters.md
       - command.md
-  - Reference:
       - api.md
       - benchmarks.md
       - backends.md
       - format.md
+  - For maintainers:
       - architecture.md
       - fuzzing.md
