@@ -11,7 +11,8 @@ python3 dev.py check
 python3 dev.py lock [--upgrade, or other options of uv pip compile]
 
 DISKVJP_VENV is the environment's folder (.venv); census and gpu keep their own beside it.
-DISKVJP_LOCK names the environment's versions in locks/: newest (the default), oldest or lagging.
+DISKVJP_LOCK names the environment's versions in locks/: newest (the default), oldest, middle
+or lagging.
 """
 
 import hashlib
@@ -50,6 +51,7 @@ TEST_LOCKS = {
     "newest": ["--universal", "--extra=dev", "--extra=emulators"],
     "oldest": ["--extra=test"],
     "lagging": ["--universal", "--extra=test"],
+    "middle": ["--extra=test"],
 }
 CENSUS_LOCKS = {"census-new": ["--universal"], "census-old": ["--universal"]}
 GPU_LOCKS = {"gpu": ["--python-platform=x86_64-manylinux_2_28"]}
@@ -133,7 +135,7 @@ def run_gpu_check(options: list[str]) -> None:
 def write_locks(options: list[str]) -> None:
     pip_install("uv")
     for name, own_options in (TEST_LOCKS | CENSUS_LOCKS | GPU_LOCKS).items():
-        python = f"--python-version={'3.12' if name in GPU_LOCKS else '3.11'}"
+        python = f"--python-version={'3.12' if name in (*GPU_LOCKS, 'middle') else '3.11'}"
         files = ["pyproject.toml", f"locks/{name}.in", f"--output-file=locks/{name}.txt"]
         style = ["--quiet", "--no-annotate", "--custom-compile-command=python3 dev.py lock"]
         run("uv", "pip", "compile", python, *files, *style, *own_options, *options)
