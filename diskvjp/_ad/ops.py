@@ -25,6 +25,7 @@ from .._loop.adjoint import (
     adjoint_of,
     by_forward_rules,
     dual_adjoint,
+    idle_buffers,
     linear_part,
     linearized,
     reverse_in_memory,
@@ -143,7 +144,10 @@ class Plain(_OnLoop):
             adjoint = adjoint_of(loop, moving, mask_of(cotangents))
             carry_types, sum_types = adjoint.backward.in_types[0].carry
             start = or_zeros(cotangents.carry, carry_types), zeros(sum_types)
-            (carry, sums), xs = backward(adjoint)(*args, receipt, Inputs((), start, cotangents.ys))
+            # An enclosing loop would keep these for each of its steps.
+            (inputs,), blank = args, zeros(keep(loop.types.carry, idle_buffers(loop, moving)))
+            inputs = inputs._replace(carry=fill(blank, inputs.carry))
+            (carry, sums), xs = backward(adjoint)(inputs, receipt, Inputs((), start, cotangents.ys))
             return (Inputs(sums, carry, xs),)
 
         def pushed(args: Tree, receipt: Receipt, tangents: Tree) -> Outputs:

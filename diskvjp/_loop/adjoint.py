@@ -35,6 +35,7 @@ from .._tracing.trees import (
     Tree,
     add,
     cotangent_types,
+    drop,
     fill,
     is_empty,
     keep,
@@ -109,10 +110,13 @@ def taped(loop: Loop, moving: Inputs) -> Tape:
 def _without_buffers(loop: Loop, step: Staged, linear: Staged) -> tuple[Staged, Staged]:
     """Drop the residuals that are copies of an output buffer, if the transpose never reads them.
 
-    A custom rule for an inner loop may keep the buffer that the loop fills, just in case.
+    A solver's inner loop keeps all its inputs, and a custom rule may keep the buffer just in case.
     """
     residual_types, tangent_type = linear.in_types
-    shapes = {aval.shape for aval in jax.tree.leaves(keep(loop.types.carry, write_only(loop.step)))}
+    ops = filter(None, map(op_of, all_equations(loop.step.jaxpr)))
+    loops = [loop, *(op.loop for op in ops if hasattr(op, "loop") and op.loop.options.is_inner)]
+    buffers = [keep(each.types.carry, write_only(each.step)) for each in loops]
+    shapes = {aval.shape for aval in jax.tree.leaves(buffers)}
     suspects = [aval.shape in shapes for aval in residual_types]
     if not any(suspects):
         return step, linear
@@ -138,6 +142,17 @@ def _without_buffers(loop: Loop, step: Staged, linear: Staged) -> tuple[Staged, 
 
     lean = stage(lean_step, *step.in_types)
     return lean, stage(lean_linear, lean.out_types.residuals, tangent_type)
+
+
+@memoized
+def idle_buffers(loop: Loop, moving: Inputs) -> Mask:
+    """Return the buffers in the carry on which neither the gradient nor the loop's end depends."""
+    buffers, step = write_only(loop.step), taped(loop, moving).loop.step
+    if is_empty(buffers):
+        return buffers
+    wanted = nothing_of(step.out_types)._replace(residuals=mask_of(step.out_types.residuals))
+    buffers = drop(buffers, flattened(step).muted().only(wanted).in_types[0].carry)
+    return drop(buffers, loop.cond.muted().only(True).in_types[0].carry) if loop.cond else buffers
 
 
 @memoized

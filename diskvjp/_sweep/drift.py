@@ -141,7 +141,8 @@ class Signer:
         """Return a word that changes if the inputs' lanes are changed or moved."""
         if not self._loop.lanes:
             return jnp.uint32(0)
-        return as_uniform(_hash(list(map(_thinned, _floats(self._args)))))
+        needed = self._args._replace(carry=keep(self._args.carry, self._types))
+        return as_uniform(_hash(list(map(_thinned, _floats(needed)))))
 
 
 _FIXED_WORDS = 3
