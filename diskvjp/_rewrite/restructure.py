@@ -13,7 +13,7 @@ from .._streams.ops import Whole, is_op
 from .._tracing import compat
 from .._tracing.compat import Kind
 from .._tracing.interpreter import inlined, retrace, staged_of
-from .._tracing.jaxprs import stops_by_lane, variables
+from .._tracing.jaxprs import all_equations, stops_by_lane, variables
 from .._tracing.staged import Staged
 from .._tracing.trees import size_bytes
 from .axes import shape_of
@@ -159,6 +159,8 @@ class Restructuring:
 
     def _without_whole_streams(self, function: Staged) -> Staged:
         """Give a loop of its own to each use of a stream that no trajectory's loop has taken in."""
+        if first_whole_use(function.jaxpr, self.in_loop):
+            function = inlined(function, _is_call_without_loop)
         while use := first_whole_use(function.jaxpr, self.in_loop):
             for looped, at in with_a_copy(function, *use, self.in_loop):
                 trajectory = Trajectory(looped.jaxpr, _scans(looped)[at])
@@ -241,6 +243,11 @@ def _replacing(
     if not any(map(wanted, function.jaxpr.eqns)):
         return function
     return retrace(function, lambda eqn, args: (apply if wanted(eqn) else compat.bind)(eqn, args))
+
+
+def _is_call_without_loop(eqn: JaxprEqn) -> bool:
+    inner = (each for jaxpr in compat.inner_jaxprs(eqn) for each in all_equations(jaxpr))
+    return compat.is_inlinable(eqn) and not any(map(compat.looks_like_loop, inner))
 
 
 def _is_by_lane(eqn: JaxprEqn) -> bool:

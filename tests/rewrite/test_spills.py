@@ -255,3 +255,22 @@ def test_lanes_read_their_own_windows_of_a_stream(store):
         both = jax.jit(jax.grad(diskvjp.offload(loss, store=store, segment_length=8), (0, 1)))
         rate, _ = jax.block_until_ready(both(0.9, diskvjp.stream(FRAMES, gradient=gradient)))
     assert_close((rate, gradient), jax.jit(jax.grad(loss, (0, 1)))(0.9, FRAMES))
+
+
+@pytest.mark.slow
+def test_few_saves_meet_a_stream_with_gaps_and_no_step_keeps_their_buffers(store):
+    times = np.linspace(0, 12, 1000, dtype=np.float32)
+    probes = np.where(np.arange(1000) % 7, np.sin(times), np.nan).astype(np.float32)
+
+    def loss(rate, forcing, probes):
+        path = diffrax.LinearInterpolation(np.linspace(0, 12, STEPS), forcing)
+        term = diffrax.ODETerm(lambda t, u, _: advance(rate, u, path.evaluate(t)[:4]) - u)
+        saveat = diffrax.SaveAt(ts=times, fn=lambda t, u, _: u[0] * path.evaluate(t)[0])
+        ys = diffrax.diffeqsolve(term, diffrax.Euler(), 0, 12, 0.06, START[:4], saveat=saveat).ys
+        return jnp.mean(jnp.where(jnp.isnan(probes), 0, ys - probes) ** 2)
+
+    flat = diskvjp.offload(loss, store=store, strategy="residuals")
+    with uses(store) as counts:
+        got = jax.jit(jax.grad(flat))(0.9, *map(diskvjp.stream, (FRAMES, probes)))
+        assert_close(got, jax.jit(jax.grad(loss))(0.9, FRAMES, probes))
+    assert counts.bytes_written < 200 * times.nbytes
