@@ -190,15 +190,16 @@ class Plan:
 
     def __str__(self) -> str:
         segments = "any number" if self.segments is None else f"{self.segments:,}"
+        steps = lambda count: "1 step" if count == 1 else f"{count:,} steps"
         rows = {
             "strategy": self.strategy,
-            "segments": f"{segments} of {self.segment_length:,} steps",
+            "segments": f"{segments} of {steps(self.segment_length)}",
         }
         if self.length is None and self.segments == 0:
             rows["segments"] = "none: it is recomputed from its inputs"
         if self.checkpoints:
             rows["checkpoints"] = (
-                f"{self.checkpoints:,} within a segment, and a tape of {self.tape_length:,} steps"
+                f"{self.checkpoints:,} within a segment, and a tape of {steps(self.tape_length)}"
             )
         rows["device memory"] = format_size(self.device_bytes)
         rows["host memory"] = format_size(self.host_bytes)
