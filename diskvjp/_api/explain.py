@@ -55,7 +55,8 @@ class Report:
         for loop in self.loops:
             text = f"left: {loop.reason}"
             if plan := loop.plan:
-                steps = f"segments of {plan.segment_length:,} steps"
+                noun = "step" if plan.segment_length == 1 else "steps"
+                steps = f"segments of {plan.segment_length:,} {noun}"
                 if plan.length is None and plan.segments == 0:
                     steps = "memory, for one step of the loop around it"
                 text = f"taken: {plan.strategy} in {steps}, {format_size(plan.device_bytes)}"

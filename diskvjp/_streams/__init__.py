@@ -10,7 +10,7 @@
 | `perturbed` | a stream as a function of a few numbers, for `verify` |
 | `spills`, `scratch` | a trajectory that is streamed from the store; on the host, its array |
 | `sources`, `cursors` | on the host: which array and region a key names, and reading it ahead |
-| `caches`, `queues` | on the device: frames that a step may read soon, and those that it has added |
+| `caches`, `queues` | on the device: frames that a step may read soon, or has added |
 | `targets` | on the host: writing behind the computation |
 | `division` | which part each device reads or writes |
 | `limits` | how long each may wait, and how much it may hold |
