@@ -243,8 +243,8 @@ def test_errors_say_what_happened_to_the_record(store, tmp_path):
 
 def test_saved_records_are_never_evicted(tmp_path):
     with diskvjp.open_store(tmp_path / "small", max_bytes=30) as store:
-        first, second, third = (jax.block_until_ready(save(p, store=store)) for p in BATCH)
-        with pytest.warns(diskvjp.StoreWarning, match="max_bytes"):
+        with pytest.warns(diskvjp.StoreWarning, match="max_bytes"):  # As soon as the write fails.
+            first, second, third = (jax.block_until_ready(save(p, store=store)) for p in BATCH)
             store.flush()
         outcomes = []
         for handle, p in zip((first, second, third), BATCH):
