@@ -5,6 +5,11 @@ cotangent is zero, but `0 * NaN` would reach the constants that it shares with t
 usual remedy is to give each lane its own cotangents of them, which takes that many times their
 memory. Here instead a stopped lane *borrows* the inputs of one that goes on, so that it computes
 nothing that the true gradient does not.
+
+Otherwise a batched loop is *masked* (`_loop/loop.py`), and each lane has its own cotangents.
+Masking must stay, since it alone serves lanes that read each other or lie on different devices.
+`_rewrite/lanes.py` borrows too, but in a step that JAX has batched already, whose lanes it must
+first find.
 """
 
 import dataclasses

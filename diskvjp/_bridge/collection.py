@@ -10,6 +10,9 @@ sweep starts, these go, unless a live array names them:
 
 Another thread, or a computation that JAX has queued, may hold tickets unseen, so each spares as
 many again. None of this need be exact, since a backward sweep that finds no run replays.
+
+A finalizer would be plainer, but has nothing to watch: a ticket is made inside compiled code, and
+`jit` copies it into arrays that we never see.
 """
 
 import collections

@@ -7,6 +7,9 @@ to the next callback, before any `try` can catch it, and JAX makes an error of i
    dropped before the call has ended in some other way, the call was interrupted.
 2. The frame that started the computation then gets a trace function for one event, which is JAX's
    error. It raises `KeyboardInterrupt` in that error's place.
+
+A `try` around the call would be plainer, but the user's own `jit` makes that call, with no frame of
+ours around it. A signal handler would take the place of the application's.
 """
 
 import sys

@@ -10,6 +10,9 @@ of constants. So it is given inputs that the true gradient also meets:
 - If an operation hides where the lanes are, it repeats its own last step, and borrows only if it
   has taken none. Each step checks that the other lanes' results do not notice.
 - If lanes read each other, as through a `psum`, it keeps its own, since they count.
+
+A disk loop meets `vmap` while it still has the step of one lane, so it needs none of this
+(`_ad/lockstep.py`). Here that step is gone, and cannot be got back from the batched one.
 """
 
 from collections.abc import Sequence

@@ -1,6 +1,9 @@
 """The forward sweeps that one shard of a job has made in this process, by the number in a ticket.
 
-This is to a job's records what `Runs` is to the others. All state is guarded by `Io.lock`.
+This is to a job's records what `Runs` is to the others. It is a table of its own since they live
+by other rules: they are named by content, outlast the process, and are never evicted for room.
+
+All state here is guarded by `Io.lock`.
 """
 
 from collections.abc import Hashable, Iterable

@@ -1,4 +1,8 @@
-"""Reads a source ahead of one place in a program, in whichever direction that is going."""
+"""Reads a source ahead of one place in a program, in whichever direction that is going.
+
+`Io` reads records ahead on the same kind of `Workers`, but those are whole buffers that are read
+once, in a known order. A source has the user's chunks, and its next frame can only be guessed.
+"""
 
 import dataclasses
 import functools

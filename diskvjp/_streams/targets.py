@@ -1,4 +1,7 @@
-"""Fills an array of the user's behind the computation, a whole chunk at a time."""
+"""Fills an array of the user's behind the computation, a whole chunk at a time.
+
+Its queue is not `Io`'s, where a write that fails costs only a replay. Here it is an error.
+"""
 
 import collections
 import dataclasses
