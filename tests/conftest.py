@@ -23,35 +23,34 @@ Place = collections.namedtuple("Place", "uri storage_options contents")
 def pytest_addoption(parser):
     add = parser.getgroup("diskvjp").addoption
     add("--both-strategies", action="store_true", help="run `either_strategy` cases with each")
-    add("--slow", action="store_true", help="also run the tests that are marked `slow`")
+    add("--slow", action="store_true", help="also run `slow` tests, and `sampled` ones whole")
     add("--percent", type=int, default=100, help="run this share of the tests")
-    add("--sample", default="", help="any text, which decides the tests in that share")
+    add("--sample", default="", help="any text, which decides that share and the `sampled` cases")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     percent, sample = config.getoption("percent"), config.getoption("sample")
-    rank = lambda item: xxhash.xxh3_64_intdigest((sample + item.nodeid).encode()) % 100
-    dropped = {item for item in items if rank(item) >= percent}
+    rank = lambda item: xxhash.xxh3_64_intdigest((sample + item.nodeid).encode())
+    dropped = set()
     if not config.getoption("both_strategies"):
         dropped.update(with_the_other_strategy(items))
     if not config.getoption("slow"):
         dropped.update(item for item in items if item.get_closest_marker("slow"))
-        dropped.update(every_second_case(items))
+        dropped.update(beyond_the_sample(sorted(set(items) - dropped, key=rank)))
+    dropped.update(item for item in items if rank(item) % 100 >= percent)
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]
 
 
-def every_second_case(items):
-    """Yield half of the cases of each test marked `half_slow`, with all their strategies."""
-    tests = collections.defaultdict(lambda: collections.defaultdict(list))
+def beyond_the_sample(items):
+    """Yield all but the first `n` cases of each test that is marked `sampled(n)`."""
+    seen = collections.Counter()
     for item in items:
-        if item.get_closest_marker("half_slow"):
-            others = {**item.callspec.params, "strategy": None}
-            tests[item.path, item.originalname][repr(others)].append(item)
-    for cases in tests.values():
-        for twins in list(cases.values())[1::2]:
-            yield from twins
+        if mark := item.get_closest_marker("sampled"):
+            seen[item.parent, item.originalname] += 1
+            if seen[item.parent, item.originalname] > mark.args[0]:
+                yield item
 
 
 def with_the_other_strategy(items):

@@ -56,6 +56,7 @@ def most_runs(monkeypatch):
 
 
 @pytest.mark.parametrize("jit", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@pytest.mark.sampled(1)
 def test_gauss_newton_runs_the_model_twice_or_once_for_each_product(
     jit, disk_scan, strategy, store
 ):
@@ -75,6 +76,7 @@ def test_gauss_newton_runs_the_model_twice_or_once_for_each_product(
     assert len(calls) == STEPS * (2 + 7 * (strategy == "carries"))
 
 
+@pytest.mark.sampled(1)
 def test_a_run_that_the_linear_map_has_read_is_kept(disk_scan, store):
     _, push = jax.linearize(functools.partial(traces, disk_scan), PARAMS)
     expected = jax.jacfwd(traces, 1)(lax.scan, PARAMS)
@@ -101,7 +103,7 @@ def test_the_linear_map_of_a_while_loop_whose_lanes_stop_apart(options, store):
 
 
 @pytest.mark.parametrize("solver", [optimistix.GaussNewton, optimistix.LevenbergMarquardt])
-@pytest.mark.half_slow
+@pytest.mark.sampled(1)
 def test_optimistix_with_an_iterative_solver(solver, store, most_runs):
     def solve(scan):
         inner = lineax.LSMR(1e-5, 1e-5, max_steps=20)
@@ -136,6 +138,7 @@ def test_hessian_products_in_scipy(disk_scan, store):
 
 @pytest.mark.either_strategy
 @pytest.mark.parametrize("jit", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@pytest.mark.sampled(1)
 def test_a_dropped_pullback_frees_its_run(jit, disk_scan, store):
     loss = jit(functools.partial(misfit, disk_scan))
     pullbacks = [jax.block_until_ready(jax.vjp(loss, PARAMS)[1]) for _ in range(4)]
@@ -179,6 +182,7 @@ OPTIMISERS = {
 
 
 @pytest.mark.parametrize(("name", "shots"), [("backtracking", 2), ("optax", 1), ("optimistix", 4)])
+@pytest.mark.sampled(1)
 def test_a_line_search_leaves_at_most_three_gradients_runs(name, shots, most_runs):
     store = diskvjp.open_store("memory://")
     scan = functools.partial(diskvjp.scan_with_disk_residuals, store=store, strategy="residuals")
@@ -194,6 +198,7 @@ def test_a_line_search_leaves_at_most_three_gradients_runs(name, shots, most_run
 
 
 @pytest.mark.parametrize("jit", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@pytest.mark.sampled(1)
 def test_shots_through_one_jitted_function_are_all_kept(jit, store):
     scan = functools.partial(diskvjp.scan_with_disk_residuals, store=store)
     shots = lambda one: lambda p: sum(one(p * (1 + at / 9)) for at in range(6))

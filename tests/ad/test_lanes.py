@@ -13,6 +13,7 @@ import diskvjp
 
 
 @pytest.mark.parametrize("depth", [1, 2])
+@pytest.mark.sampled(1)
 def test_offload_of_lanes_that_stop_apart(depth, store):
     def loss(p):
         step = lambda rate: lambda x: x + rate * jnp.sqrt(p[0] * (1 - x))
@@ -27,6 +28,7 @@ def test_offload_of_lanes_that_stop_apart(depth, store):
 
 
 @pytest.mark.parametrize("source", ["stream", "sequential", "expand_dims", "broadcast_all"])
+@pytest.mark.sampled(1)
 def test_stopped_lanes_that_read_from_the_host_leak_no_nan(source, store):
     table = np.linspace(0.5, 1, 40, dtype=np.float32)
     look_up = lambda at, shift: table[np.asarray(at) + np.asarray(shift)]

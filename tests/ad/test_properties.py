@@ -80,7 +80,7 @@ def test_random_scans(seed, store):
 
 
 @pytest.mark.parametrize("checkpoints, tape_length", [(10, 1), (2, 1), (1, 4), (2, 3)])
-@pytest.mark.half_slow
+@pytest.mark.sampled(1)
 def test_checkpoints_within_segments(checkpoints, tape_length, store, monkeypatch):
     monkeypatch.setattr(planning, "choose_plan", with_checkpoints(checkpoints, tape_length))
     options = {"store": store, "strategy": "carries", "segment_length": 11}

@@ -10,6 +10,7 @@ from jax import lax
 
 
 @pytest.mark.parametrize("around", [lambda f: f, jax.vmap])
+@pytest.mark.sampled(1)
 def test_xs_that_reach_only_an_unused_output_get_no_cotangent(around, disk_scan, store):
     """Not even a zero: here that would give NaN, and in JAX 0.10's `lax.scan` an error."""
 
@@ -44,6 +45,7 @@ def test_a_forward_rule_that_differs_from_its_function_under_checkpoint(disk_sca
     assert_matches(make, disk_scan, store, 0.4)
 
 
+@pytest.mark.sampled(1)
 def test_a_forward_rule_that_only_the_second_derivative_moves(disk_scan, store):
     squash = jax.custom_vjp(jnp.tanh)
     squash.defvjp(lambda x: (jnp.tanh(x / 2), x), lambda x, g: (g * jnp.cos(x),))

@@ -58,6 +58,7 @@ def error(actual, expected):
 
 @pytest.mark.either_strategy
 @pytest.mark.parametrize(("every", "reverse"), [(4, True), (14, False), (500, False)])
+@pytest.mark.sampled(1)
 def test_only_the_coefficient_is_sampled_at_the_middle_of_each_stride(
     disk_scan, store, every, reverse
 ):
@@ -93,7 +94,7 @@ def test_it_writes_a_share_of_the_bytes_and_plans_in_steps(store):
 
 @pytest.mark.either_strategy
 @pytest.mark.parametrize("how", ["offload", "vmap of offload", "grad of vmap", "second", "stream"])
-@pytest.mark.half_slow
+@pytest.mark.sampled(1)
 def test_it_combines(options, store, how):
     scan = functools.partial(diskvjp.scan_with_disk_residuals, **options, sample_every=4)
     of_speed = lambda scan, weights=None, wavelet=ARGS["wavelet"]: (
@@ -120,6 +121,7 @@ def test_it_combines(options, store, how):
 
 
 @pytest.mark.either_strategy
+@pytest.mark.slow
 def test_forward_mode_is_exact_and_the_linear_map_is_the_gradients_transpose(disk_scan, store):
     of_speed = lambda scan: lambda speed: loss(scan, ARGS | {"speed": speed})
     ours, speed = of_speed(functools.partial(disk_scan, sample_every=9)), ARGS["speed"]
@@ -130,6 +132,7 @@ def test_forward_mode_is_exact_and_the_linear_map_is_the_gradients_transpose(dis
 
 
 @pytest.mark.either_strategy
+@pytest.mark.slow
 def test_a_while_loop_whose_lanes_stop_apart(options, store):
     def run(loop, args, stop):
         step = lambda i, state: advance(args, state, jnp.asarray(args["wavelet"])[i])
@@ -146,6 +149,7 @@ def test_a_while_loop_whose_lanes_stop_apart(options, store):
         assert 1e-6 < error(actual["speed"][lane], exact["speed"]) < 0.02
 
 
+@pytest.mark.sampled(1)
 def test_branches_and_inner_scans_are_looked_into(disk_scan, store):
     def run(scan, rate):
         def step(u, at):
@@ -163,6 +167,7 @@ def test_branches_and_inner_scans_are_looked_into(disk_scan, store):
 
 
 @pytest.mark.parametrize("shots", [2, pytest.param(2 * STEPS, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_offload_samples_time_and_not_shots_and_fills_a_target(store, shots):
     gains, target = np.linspace(1, 2, shots, dtype=np.float32), np.zeros((STEPS, 6), np.float32)
     shot = lambda speed, gain, weights: loss(
@@ -237,7 +242,7 @@ PICKS = {
 
 
 @pytest.mark.parametrize("name", PICKS)
-@pytest.mark.half_slow
+@pytest.mark.sampled(2)
 def test_a_row_is_exact_however_it_is_picked(name, store):
     def run(table, scan):
         step = lambda u, i: (PICKS[name](jnp.roll(u, 1), table, i), None)

@@ -143,7 +143,7 @@ def model(scan, inner=lambda c: c):
 
 @pytest.mark.parametrize("name", TABLE)
 @pytest.mark.either_strategy
-@pytest.mark.half_slow
+@pytest.mark.sampled(4)
 def test_table(name, disk_scan, store):
     transform, recordings, replays = TABLE[name]
     actual = jax.jit(transform(model(disk_scan)))(PARAMS)
@@ -157,7 +157,7 @@ def test_table(name, disk_scan, store):
 
 @pytest.mark.parametrize("name", ["grad of jit", "jacrev", "jvp", "hessian", "in checkpoint"])
 @pytest.mark.either_strategy
-@pytest.mark.half_slow
+@pytest.mark.sampled(3)
 def test_table_without_jit(name, disk_scan, store):
     transform, recordings, _ = TABLE[name]
     assert_close(transform(model(disk_scan))(PARAMS), transform(model(lax.scan))(PARAMS))
@@ -166,6 +166,7 @@ def test_table_without_jit(name, disk_scan, store):
 
 @pytest.mark.parametrize("transform", [grad, hvp, lambda f: on_batch(jax.vmap(grad(f)))])
 @pytest.mark.either_strategy
+@pytest.mark.sampled(1)
 def test_in_another_disk_loop(transform, disk_scan, store):
     def make(scan):
         inner = model(scan)
@@ -223,7 +224,7 @@ def python_loop(step, carry, xs):
 
 @pytest.mark.parametrize("body", UNTRUE_DERIVATIVES)
 @pytest.mark.either_strategy
-@pytest.mark.half_slow
+@pytest.mark.sampled(1)
 def test_forward_over_reverse_with_custom_rules(body, disk_scan, store):
     make = lambda scan: jax.jit(hvp(model(scan, UNTRUE_DERIVATIVES[body])))
     assert_matches(make, disk_scan, store, PARAMS, plain=python_loop)
@@ -231,7 +232,7 @@ def test_forward_over_reverse_with_custom_rules(body, disk_scan, store):
 
 @pytest.mark.parametrize("body", ["scaled", "surrogate"])
 @pytest.mark.either_strategy
-@pytest.mark.half_slow
+@pytest.mark.slow
 def test_reverse_over_reverse_assumes_no_symmetry(body, disk_scan, store):
     make = lambda scan: jax.jit(jax.jacrev(grad(model(scan, UNTRUE_DERIVATIVES[body]))))
     hessian = make(python_loop)(PARAMS)
@@ -240,6 +241,7 @@ def test_reverse_over_reverse_assumes_no_symmetry(body, disk_scan, store):
         assert_close(make(disk_scan)(PARAMS), hessian)
 
 
+@pytest.mark.sampled(1)
 def test_reverse_over_a_nonlinear_backward_rule_runs_in_memory(disk_scan, store):
     make = lambda scan: jax.jit(grad(grad(model(scan, UNTRUE_DERIVATIVES["clipped"]))))
     with pytest.warns(RuntimeWarning, match="keeps every step in memory"):
@@ -247,7 +249,7 @@ def test_reverse_over_a_nonlinear_backward_rule_runs_in_memory(disk_scan, store)
 
 
 @pytest.mark.parametrize("name", ["grad", "forward over reverse", "reverse over reverse"])
-@pytest.mark.half_slow
+@pytest.mark.sampled(1)
 def test_memory_is_flat(name, disk_scan):
     def memory(length):
         def f(p):
@@ -326,6 +328,7 @@ def test_optax_lbfgs_fits(disk_scan, store):
 
 @pytest.mark.parametrize("branches", [[2, 2, 2], [0, 2, 1]])
 @pytest.mark.either_strategy
+@pytest.mark.sampled(1)
 def test_branches_that_share_a_loop_do_not_share_its_replay(branches, disk_scan, store):
     def make(scan):
         loop = jax.jit(lambda u, p: scan(lambda c, _: (jnp.sin(c * p + 0.3), None), u, length=7)[0])

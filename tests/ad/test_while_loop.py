@@ -68,7 +68,7 @@ TABLE = {
 
 @pytest.mark.parametrize("name", TABLE)
 @pytest.mark.either_strategy
-@pytest.mark.half_slow
+@pytest.mark.sampled(3)
 def test_table(name, disk_while, store):
     transform, p = TABLE[name]
     make = lambda loop: jax.jit(transform(functools.partial(growth, loop)))
@@ -129,6 +129,7 @@ def test_a_quadrature_that_stops_on_a_tolerance(disk_while, store):
     assert_close(jnp.diag(reverse), -np.sqrt(np.float32(np.pi)) / 4 * PARAMS**-1.5, 1e-3)
 
 
+@pytest.mark.sampled(1)
 def test_memory_does_not_depend_on_the_trips(disk_while, store):
     def loss(p, trips):
         step = lambda state: (state[0] + 1, jnp.sin(state[1] * p))
@@ -151,6 +152,7 @@ def python_fori(lower, upper, body, init):
 @pytest.mark.parametrize("bounds", [(0, 7), (-2, 2), (3, 3), (5, 1)])
 @pytest.mark.parametrize("traced", [False, True])
 @pytest.mark.either_strategy
+@pytest.mark.sampled(4)
 def test_fori(bounds, traced, disk_fori, store):
     gradient = jax.value_and_grad(functools.partial(sweep, disk_fori))
     actual = (jax.jit(gradient) if traced else gradient)(PARAMS, *bounds)

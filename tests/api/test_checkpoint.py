@@ -29,7 +29,7 @@ def checkpoint(store, strategy):
     ],
 )
 @pytest.mark.either_strategy
-@pytest.mark.half_slow
+@pytest.mark.sampled(3)
 def test_transformations(name, checkpoint, store):
     transform, recordings, replays = TABLE[name]
     actual = jax.jit(transform(checkpoint(block)))(PARAMS)

@@ -55,6 +55,7 @@ def test_undifferentiated_it_is_lax_scan(tmp_path):
     ids=["eager", "jit of grad", "grad of jit", "vmap"],
 )
 @pytest.mark.either_strategy
+@pytest.mark.sampled(1)
 def test_closed_over_tracers(transform, disk_scan, store):
     def loss(scan, model, indices, mask, key):
         def step(u, t):
@@ -69,6 +70,7 @@ def test_closed_over_tracers(transform, disk_scan, store):
 
 
 @pytest.mark.parametrize("impl", ["threefry2x32", "rbg"])
+@pytest.mark.sampled(1)
 def test_mixed_carry(impl, disk_scan, store):
     def loss(scan, p):
         def step(c, _):
@@ -121,6 +123,7 @@ def test_an_infinite_derivative_that_no_gradient_reaches_makes_no_nan(disk_scan,
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("length", [0, 1, 2, 3, 4, 13])
 @pytest.mark.either_strategy
+@pytest.mark.sampled(3)
 def test_lengths(length, reverse, disk_scan, store):
     def loss(scan, p, xs):
         carry, ys = scan(lambda c, x: (jnp.sin(c * p + x), c * x), p, xs, reverse=reverse)
@@ -136,6 +139,7 @@ def test_lengths(length, reverse, disk_scan, store):
 
 @pytest.mark.parametrize("unroll", [2, True, 0, 100])
 @pytest.mark.either_strategy
+@pytest.mark.sampled(1)
 def test_unroll(unroll, disk_scan, store, monkeypatch):
     monkeypatch.setattr(sweeps, "planned_platform", lambda: "cuda")  # A CPU does not unroll.
     make = lambda scan: jax.jit(jax.grad(loss_through(functools.partial(scan, unroll=unroll))))
@@ -173,6 +177,7 @@ def test_program_size_does_not_grow_with_length(disk_scan):
 @pytest.mark.parametrize("dtype", [np.float64, np.complex128])
 @pytest.mark.parametrize("scoped", [False, True], ids=["global", "scoped"])
 @pytest.mark.either_strategy
+@pytest.mark.sampled(2)
 def test_64_bits(dtype, scoped, disk_scan, store, request):
     def loss(scan, p):
         def step(c, _):
@@ -245,6 +250,7 @@ BODIES = {
 
 @pytest.mark.parametrize("body", BODIES)
 @pytest.mark.either_strategy
+@pytest.mark.sampled(3)
 def test_bodies(body, disk_scan, store):
     def loss(scan, p):
         return scan(lambda c, _: (BODIES[body](c, p), None), p, length=7)[0].sum()
@@ -253,6 +259,7 @@ def test_bodies(body, disk_scan, store):
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.checkpoint], ids=["", "jit", "remat"])
+@pytest.mark.sampled(2)
 def test_constants_and_xs_are_not_written(wrap, disk_scan, store):
     def loss(scan, matrix, xs):
         def step(c, x):
@@ -267,6 +274,7 @@ def test_constants_and_xs_are_not_written(wrap, disk_scan, store):
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["", "jit"])
+@pytest.mark.sampled(2)
 def test_passed_through_and_unread_carries_are_not_written(wrap, disk_scan, store):
     def loss(scan, weights):
         def step(carry, t):
@@ -359,6 +367,7 @@ def test_as_a_replacement_for_lax_scan(disk_scan, store, monkeypatch):
     ids=["strict dtypes", "strict ranks", "leaks", "checks", "nans"],
 )
 @pytest.mark.either_strategy
+@pytest.mark.sampled(2)
 def test_under_strict_settings(setting, disk_scan, store):
     with setting(), uses(store):
         assert_close(jax.grad(loss_through(disk_scan))(PARAMS), plain_gradient())
@@ -395,6 +404,7 @@ DIAGNOSTICS = {
 
 
 @pytest.mark.parametrize("name", DIAGNOSTICS)
+@pytest.mark.sampled(2)
 def test_the_backward_rule_of_an_unused_output_does_not_run(name, disk_scan, store):
     def loss(scan, p):
         def step(c, _):

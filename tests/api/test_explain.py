@@ -85,7 +85,7 @@ GROWING = {
 
 
 @pytest.mark.parametrize("name", GROWING)
-@pytest.mark.half_slow
+@pytest.mark.sampled(2)
 def test_it_names_most_of_what_grows_and_no_more_than_there_is(name, store):
     loss, advice = GROWING[name]
     with pytest.warns(UserWarning, match=rf"test_explain.py:\d+.*{advice}"):

@@ -49,7 +49,7 @@ PLACES = {
 
 
 @pytest.mark.parametrize("place", PLACES)
-@pytest.mark.half_slow
+@pytest.mark.sampled(1)
 def test_it_finds_a_scan(place, offload, store):
     loss = lambda n: lambda p: PLACES[place](lambda p: steps(p, jnp.ones(500), n))(p).sum()
     assert_flat_and_right(loss, offload, store, 1.1)
@@ -112,6 +112,7 @@ def test_it_leaves_custom_rules_alone_and_warns_of_no_loop(offload, store):
 @pytest.mark.parametrize(
     "name", ["jacrev", "vmap of grad", "grad of vmap", "jacfwd", "hessian", "in checkpoint"]
 )
+@pytest.mark.sampled(1)
 def test_transformations(name, offload, store):
     transform, recordings, _ = TABLE[name]
     assert_close(transform(offload(model(lax.scan)))(PARAMS), transform(model(lax.scan))(PARAMS))

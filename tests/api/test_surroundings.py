@@ -16,6 +16,7 @@ import diskvjp
 
 
 @pytest.mark.parametrize("wrap", ["eager", "jit", "offload"])
+@pytest.mark.sampled(1)
 def test_inputs_that_are_reused_or_donated_between_the_passes(wrap, store):
     options = {"store": store, "strategy": "carries"}
     scan = functools.partial(diskvjp.scan_with_disk_residuals, **options)

@@ -62,8 +62,8 @@ def ways_in(store):
     }
 
 
-@pytest.mark.half_slow
 @pytest.mark.parametrize("way", ["within", "scan", "while", "offload", "checkpoint"])
+@pytest.mark.sampled(1)
 def test_the_reference_is_plain_jax_even_for_a_function_that_was_jitted(way, store, skew_sweeps):
     fun = jax.jit(ways_in(store)[way])
     fun(PARAMS)
@@ -95,6 +95,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.sampled(2)
 def test_differences_find_a_fault_in_one_faint_leaf_among_large_ones(fault):
     def loss(p):
         frames = relax(lax.scan, p["rates"], p["start"])
@@ -139,6 +140,7 @@ class TestNoFalseAlarm:
         report = diskvjp.verify(loss, "a", p, np.int32(3), argnums=1)
         assert report.ok and not report.notes, report
 
+    @pytest.mark.sampled(1)
     def test_a_long_run_in_float32(self, through, store):
         loss = lambda rate: jnp.mean(relax(lax.scan, through(rate), START[::256], 100_000) ** 2)
         report = diskvjp.verify(diskvjp.offload(loss, store=store), 0.7)
@@ -154,8 +156,8 @@ class TestNoFalseAlarm:
             report = diskvjp.verify(fun, arg)
             assert report.ok, report
 
-    @pytest.mark.half_slow
     @pytest.mark.parametrize("dtype", ["bfloat16", "float64", "float16"])
+    @pytest.mark.sampled(3)
     def test_the_tolerance_follows_the_narrowest_float(self, through, dtype):
         def loss(weights):
             readings = jnp.sin(START.reshape(-1, 16).astype(dtype)) @ through(weights).astype(dtype)
@@ -184,6 +186,7 @@ def test_a_lossy_option_widens_the_tolerance(option, store):
     assert report.ok and report.tolerance == 0.05 and "allows for" in str(report)
 
 
+@pytest.mark.slow
 def test_diffrax_is_checked_by_differences(store, skew_sweeps):
     def loss(rate):
         term = diffrax.ODETerm(lambda t, u, k: k * (jnp.roll(u, 1) - u) - 0.1 * u**3)
@@ -199,6 +202,7 @@ def test_diffrax_is_checked_by_differences(store, skew_sweeps):
 
 
 @pytest.mark.parametrize("through", ["loop", "offload"])
+@pytest.mark.sampled(1)
 def test_streams_are_read_by_diskvjp_and_targets_hold_the_users_run(through, store, disk_scan):
     frames, target = START.reshape(-1, 64), np.zeros((32, 64), np.float32)
     simulate = lambda scan, rate, xs: scan(lambda u, x: (jnp.sin(rate * u + x),) * 2, frames[0], xs)

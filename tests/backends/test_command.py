@@ -65,6 +65,7 @@ def test_a_live_owner_stays_at_any_age(tmp_path, opened, command):
     assert has_its_record(backend)
 
 
+@pytest.mark.slow
 def test_a_remote_store_goes_only_by_age(s3, opened, command, monkeypatch):
     monkeypatch.setitem(fsspec.config.conf, "s3", s3.storage_options)
     backend = opened(f"zarr+{s3.uri}")

@@ -193,6 +193,7 @@ def test_a_closed_store_keeps_nothing(s3, monkeypatch):
     assert store.stats().bytes_stored == 0
 
 
+@pytest.mark.slow
 def test_a_later_store_removes_an_expired_lease_and_keeps_a_renewed_one(s3, opened, monkeypatch):
     for module in (files, scratch):
         monkeypatch.setattr(module, "LEASE_SECONDS", 2.5)

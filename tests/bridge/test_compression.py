@@ -49,6 +49,7 @@ def through(store, codec, tree):
 
 @pytest.mark.either_strategy
 @pytest.mark.parametrize("codec", ["zstd", "lz4"])
+@pytest.mark.sampled(1)
 def test_lossless_gradients_have_the_same_bits(codec, store, strategy):
     options = {"strategy": strategy, "segment_length": 8}
     *exact, plain_bytes = run(store, wave, MODEL, **options)
@@ -59,6 +60,7 @@ def test_lossless_gradients_have_the_same_bits(codec, store, strategy):
 
 
 @pytest.mark.parametrize("codec", LOSSY)
+@pytest.mark.sampled(1)
 def test_lossy_size_and_error(codec, store):
     options = {"strategy": "residuals", "segment_length": 8}
     exact_value, _, plain_bytes = run(store, wave, MODEL, **options)
@@ -121,6 +123,7 @@ def test_integers_keys_and_small_leaves_stay_exact(codec, store):
 
 
 @pytest.mark.parametrize("lanes", [None, 1200])
+@pytest.mark.sampled(2)
 def test_a_carry_that_holds_the_time(lanes, store, strategy):
     def loss(scan, p):
         step = lambda c, _: ((c[0] + 0.01, 0.9 * c[1] + jnp.sin(40 * c[0] * p)), None)

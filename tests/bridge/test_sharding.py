@@ -17,6 +17,7 @@ from checks import files_under, finish, run_python, start_python
         "with_decisions",
     ],
 )
+@pytest.mark.sampled(1)
 def test_four_devices(scenario, tmp_path):
     flags = os.environ["XLA_FLAGS"] + " --xla_force_host_platform_device_count=4"
     code = f"import sharded, sys; sharded.{scenario}(sys.argv[1]); print('done')"
@@ -30,7 +31,7 @@ def test_four_devices(scenario, tmp_path):
     [("by_hand", ("a", "b")), ("by_compiler", ("shared", "shared"))],
     ids=["apart", "shared"],
 )
-@pytest.mark.half_slow
+@pytest.mark.slow
 def test_two_processes(sharded, folders, tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -52,6 +52,7 @@ def test_words_hold_the_bytes_that_numpy_would():
         assert (again.shape, again.dtype) == leaf and np.asarray(again).tobytes() == array.tobytes()
 
 
+@pytest.mark.sampled(1)
 def test_pinned_records_give_the_gradient_even_if_one_is_lost(strategy, tmp_path):
     spoiled = []
     hook = lambda method, index: method == "read" and index in spoiled and not spoiled.clear()

@@ -115,6 +115,7 @@ def step_with(model):
     ],
     ids=str,
 )
+@pytest.mark.sampled(1)
 def test_a_plan_predicts_the_gradient(options, store, caplog):
     model = jnp.full(4096, 1e-4)
     init = jnp.linspace(0, 1, 4096), jnp.linspace(0, 1, 4096) ** 2

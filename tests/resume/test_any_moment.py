@@ -125,6 +125,7 @@ USUAL = "all kinds of leaves", "forward over reverse"
     "name",
     [pytest.param(name, marks=[pytest.mark.slow] * (name not in USUAL)) for name in PROGRAMS],
 )
+@pytest.mark.sampled(1)
 def test_transformations(job, strategy, name):
     function = jax.jit(PROGRAMS[name](disk_scan(strategy=strategy)))
     results = assert_resumes(job, function, PARAMS, count=12)

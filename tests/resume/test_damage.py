@@ -35,6 +35,7 @@ def run_noting_warnings(job, function):
 @pytest.mark.parametrize(
     "moment", ["forward-*.point-6", "backward-*.point-5", "backward-*.result-0"]
 )
+@pytest.mark.sampled(1)
 def test_each_file_is_spoiled_in_each_way(job, moment):
     whole, files = job.stop_at(moment, RESIDUALS, PARAMS), job.files()
     unspoiled, falls = job.run(RESIDUALS, PARAMS).segments, set()
@@ -52,6 +53,7 @@ def test_each_file_is_spoiled_in_each_way(job, moment):
 
 
 @pytest.mark.parametrize("warning", ["ignore", "error"])
+@pytest.mark.sampled(1)
 def test_each_write_fails_once(job, monkeypatch, warning):
     """As an error, the warning ends the sweep, and the next call has to take over."""
     write, countdown = LocalFolder.write, [0]

@@ -53,6 +53,7 @@ def kernel(factor=2.0, index_map=lambda i: (i,), rows=slice(None), interpret=Tru
     return lambda u: call(jnp.pad(u, (0, 1)))[:3]
 
 
+@pytest.mark.slow
 def test_a_step_with_all_of_them_resumes_after_a_kill(job, capfd):
     logged = []
 

@@ -129,6 +129,7 @@ def test_clear_removes_the_job_and_the_store_goes_on(job):
 
 
 @pytest.mark.parametrize("place", ["zarr", "s3", "zarr+s3"], indirect=True)
+@pytest.mark.sampled(1)
 def test_zarr_and_s3(job, place, monkeypatch):
     monkeypatch.setitem(fsspec.config.conf, "s3", place.storage_options or {})
     monkeypatch.setenv("DISKVJP_STORE", place.uri)

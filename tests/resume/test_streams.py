@@ -24,6 +24,7 @@ def by_index(scan, p, forcing):
 
 @pytest.mark.either_strategy
 @pytest.mark.parametrize("loss", [as_xs, by_index])
+@pytest.mark.sampled(1)
 def test_a_stream_goes_by_its_data(job, strategy, loss):
     compiled = jax.jit(jax.grad(lambda *args: loss(disk_scan(strategy=strategy), *args)))
     gradient = lambda data: compiled(PARAMS, diskvjp.stream(data))

@@ -97,7 +97,7 @@ def pairs(eqn, args, which, whole, span):
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-@pytest.mark.half_slow
+@pytest.mark.sampled(2)
 def test_frames_equal_the_rows_of_the_whole(name):
     function, names = traced(name), []
 

@@ -32,7 +32,7 @@ def assert_as_forward_mode(loss, store, rate=0.7):
 
 
 @pytest.mark.parametrize("name", OPERATIONS)
-@pytest.mark.half_slow
+@pytest.mark.sampled(1)
 def test_whatever_the_step_computes(name, store):
     def lane(rate, height, own):
         change = lambda height: OPERATIONS[name]((1 + GRID[:3]) * jnp.sqrt(rate * height), own)

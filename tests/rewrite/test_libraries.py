@@ -49,6 +49,7 @@ def solve(rate, **settings):
     return diffrax.diffeqsolve(term, diffrax.Heun(), 0, 1, 0.05, START, rate, **settings).ys
 
 
+@pytest.mark.slow
 def test_diffrax_writes_no_output_buffer(store):
     saveat = diffrax.SaveAt(ts=jnp.linspace(0, 1, 100))
     controller = diffrax.PIDController(1e-3, 1e-3)

@@ -1,5 +1,6 @@
 """Work that moves into a loop keeps the accuracy of its sums over time, in both directions."""
 
+import contextlib
 import functools
 
 import jax
@@ -61,16 +62,18 @@ def limit_of_long_sums(loss, w, steps):
 
 
 @pytest.mark.parametrize("name", LOSSES)
-@pytest.mark.half_slow
+@pytest.mark.sampled(1)
 def test_a_cotangent_is_summed_accurately_over_many_steps(name, store):
     loss, steps = LOSSES[name], 100_000
     expected = limit_of_long_sums(loss, WEIGHTS, steps).astype(np.float32)
-    with uses(store):
+    # Nothing moves into a loop within a loop, so its frames stay in memory.
+    grows = pytest.warns(UserWarning, match="cannot keep memory flat")
+    with uses(store), grows if name == "inner loop" else contextlib.nullcontext():
         assert_close(jax.grad(diskvjp.offload(loss, store=store))(WEIGHTS, steps), expected, 1e-5)
 
 
 @pytest.mark.parametrize("name", [*reversed(LOSSES)])
-@pytest.mark.half_slow
+@pytest.mark.sampled(1)
 def test_a_cotangent_in_half_precision_is_summed_in_float32(name, store):
     loss, weights = LOSSES[name], WEIGHTS.astype(jnp.bfloat16)
     expected = jax.grad(loss)(WEIGHTS, 2000).astype(jnp.bfloat16)
@@ -108,7 +111,7 @@ OVER_TIME = {
 
 
 @pytest.mark.parametrize("name", OVER_TIME)
-@pytest.mark.half_slow
+@pytest.mark.sampled(1)
 def test_an_accumulator_in_half_precision_is_kept_in_float32(name, store):
     def loss(scale, dtype):
         frames = (1 + rollout(1000) * scale / 30).astype(jnp.bfloat16)
@@ -130,7 +133,7 @@ TRANSFORMATIONS = {
 
 
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
-@pytest.mark.half_slow
+@pytest.mark.sampled(1)
 def test_running_sums_can_be_transformed(name, store):
     def loss(w):
         frames = rollout(600, start=w[:, 1]) * jnp.repeat(w.T[:2], 300, 0)
@@ -142,6 +145,7 @@ def test_running_sums_can_be_transformed(name, store):
 
 
 @pytest.mark.parametrize("argnums", [0, (0, 1)])
+@pytest.mark.sampled(1)
 def test_weights_are_neither_stored_nor_kept_for_each_step(argnums, store, strategy):
     weights = np.tile(WEIGHTS, (1, 20))
     loss = lambda start, w, steps: jnp.sin(rollout(steps, start=start) @ w).sum()

@@ -100,8 +100,8 @@ def offloaded(loss, store):
     return diskvjp.offload(loss, store=store, memory=MEMORY)
 
 
-@pytest.mark.half_slow
 @pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.sampled(1)
 def test_the_gradient_is_right_and_flat_and_leaves_nothing(store, name):
     loss, steps = lambda rate: LOSSES[name](rate, steps), 4 * STEPS
     compiled = jax.jit(jax.value_and_grad(offloaded(loss, store))).lower(0.9).compile()
@@ -112,6 +112,7 @@ def test_the_gradient_is_right_and_flat_and_leaves_nothing(store, name):
     assert compiled.memory_analysis().temp_size_in_bytes < 1.25 * MEMORY
 
 
+@pytest.mark.slow
 def test_diffrax_saves_against_a_stream(store):
     loss = lambda rate, seen: jnp.mean((solved(rate, STEPS) - seen) ** 2)
     with uses(store) as counts:
@@ -127,6 +128,7 @@ def test_a_solver_that_fails_still_says_so(store):
         jax.block_until_ready(jax.jit(offloaded(loss, store))(0.9))
 
 
+@pytest.mark.slow
 def test_a_control_its_gradient_and_a_target_go_with_a_spill(store):
     gradient, written = np.zeros_like(FRAMES), np.zeros_like(FRAMES[1:])
 
@@ -146,7 +148,6 @@ def test_a_control_its_gradient_and_a_target_go_with_a_spill(store):
     assert_close(written, smoothed(trajectory(0.9, xs=FRAMES)))
 
 
-@pytest.mark.half_slow
 @pytest.mark.parametrize(
     "transform",
     [
@@ -157,6 +158,7 @@ def test_a_control_its_gradient_and_a_target_go_with_a_spill(store):
     ],
     ids=["grad of vmap", "vmap of grad", "jacrev", "within a scan"],
 )
+@pytest.mark.sampled(1)
 def test_transformations_that_spill(store, transform):
     rates = np.array([0.7, 0.9], np.float32)
     with uses(store) as counts:
@@ -165,12 +167,12 @@ def test_transformations_that_spill(store, transform):
     assert counts.bytes_written >= 4 * FRAMES.nbytes
 
 
-@pytest.mark.half_slow
 @pytest.mark.parametrize(
     "transform",
     [lambda f: jax.jacfwd(jax.grad(f)), jax.jacfwd, lambda f: jax.grad(jax.grad(f))],
     ids=["forward over reverse", "forward", "reverse over reverse"],
 )
+@pytest.mark.sampled(1)
 def test_other_derivatives_keep_the_trajectory_and_say_so(store, transform):
     with pytest.warns(UserWarning, match="cannot keep memory flat"):
         got = jax.jit(transform(offloaded(mirrored, store)))(0.9)

@@ -115,6 +115,7 @@ def slow_but_for(table, *quick):
 
 
 @pytest.mark.parametrize("name", slow_but_for(PICKS, "filled", "promised", "in each lane"))
+@pytest.mark.sampled(1)
 def test_scattered_observations(name, store):
     assert_flat_and_right(lambda p, at: misfit(PICKS[name](p, at)), store, POINTS)
 
@@ -122,6 +123,7 @@ def test_scattered_observations(name, store):
 @pytest.mark.parametrize(
     "name", slow_but_for(RUNNING, "after a first frame", "weighted", "backward")
 )
+@pytest.mark.sampled(1)
 def test_bins_and_running_sums(name, store):
     def loss(p, d):
         x = RUNNING[name](p, d)
@@ -236,7 +238,7 @@ def test_an_extreme_that_meets_its_bin_is_made_from_the_same_frames(is_compared)
 
 
 @pytest.mark.parametrize("dtype, tolerance", [(np.float32, 2e-6), (jnp.bfloat16, 1e-2)])
-@pytest.mark.half_slow
+@pytest.mark.sampled(1)
 def test_a_long_running_sum_and_its_gradient_stay_accurate(dtype, tolerance, store):
     steps, size = 60_000, 16
 

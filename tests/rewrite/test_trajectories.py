@@ -92,7 +92,7 @@ def largest_temporary(function, *args):
 
 
 @pytest.mark.parametrize("name", FLAT)
-@pytest.mark.half_slow
+@pytest.mark.sampled(4)
 def test_no_trajectory_is_left(name, store):
     memory = 16_000 if "second run" in name else None
     ours = diskvjp.offload(FLAT[name], store=store, memory=memory, segment_length=8)
@@ -178,6 +178,7 @@ IN_A_MINOR_LOOP = {
 
 
 @pytest.mark.parametrize("name", IN_A_MINOR_LOOP)
+@pytest.mark.sampled(1)
 def test_what_moves_into_a_loop_keeps_its_second_derivative(name, store):
     """JAX 0.10 forgets a `custom_jvp` in a `lax.scan`, such as one that is too light to take."""
     second = lambda loss: jax.jit(jax.grad(lambda p: jax.grad(loss)(p) @ START))(RATE)
@@ -187,6 +188,7 @@ def test_what_moves_into_a_loop_keeps_its_second_derivative(name, store):
 
 
 @pytest.mark.parametrize("floor", [np.finfo(np.float32).min, -np.inf])
+@pytest.mark.sampled(1)
 def test_ties_at_the_end_of_the_range_share_the_derivative(floor, store):
     loss = lambda p: (rollout(p) + floor).max()
     with uses(store):
@@ -234,7 +236,7 @@ def picked(ys, rows, mode):
 
 
 @pytest.mark.parametrize("mode", ["promise_in_bounds", "clip", "fill"])
-@pytest.mark.half_slow
+@pytest.mark.sampled(1)
 def test_a_frame_picked_out_of_range_has_the_derivatives_of_its_mode(mode, store):
     def loss(p, rows):
         ys = rollout(p)
@@ -249,6 +251,7 @@ def test_a_frame_picked_out_of_range_has_the_derivatives_of_its_mode(mode, store
 @pytest.mark.parametrize(
     "rows", [np.array([3, 2**31, 2**32 - 1], np.uint32), np.array([3, 127, -9], np.int8)], ids=str
 )
+@pytest.mark.sampled(1)
 def test_an_index_of_any_integer_type_picks_the_frame_that_jax_picks(rows, store):
     def loss(p, rows):
         table = jnp.exp(jnp.tile(OBSERVED, (5, 1)) * p)
@@ -332,7 +335,7 @@ WEIGHTS_IN_TIME = {
 
 
 @pytest.mark.parametrize("name", WEIGHTS_IN_TIME)
-@pytest.mark.half_slow
+@pytest.mark.sampled(1)
 def test_a_step_touches_only_its_own_rows_of_long_weights(name, store):
     """Otherwise the time would go with the square of the steps."""
     loss = lambda w: ((rollout(w[0], length=2 * len(w)) * WEIGHTS_IN_TIME[name](w))[5:] ** 2).sum()
@@ -381,6 +384,7 @@ def test_frames_of_a_state_at_rest_are_equal(dtype, store):
 
 
 @pytest.mark.parametrize("name", ["by its distance", "abs"])
+@pytest.mark.sampled(1)
 def test_what_is_computed_from_a_stream_may_meet_its_own_extreme(name, store):
     """A stream cannot stay stacked, so its two runs must be equal."""
     loss = lambda p, data: TELLS_ROUNDING[name](0.3 * data * data + 0.7 * data) * rollout(p).mean()

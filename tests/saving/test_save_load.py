@@ -111,6 +111,7 @@ def rollout(step):
     ],
     ids=["grad", "vmap of grad", "grad of vmap", "vmap of cond"],
 )
+@pytest.mark.sampled(2)
 def test_in_a_custom_vjp(transform, p, jit, store):
     assert_close(jit(transform(rollout(physics_on_disk)))(p), transform(rollout(physics))(p))
     stats = settled(store)
@@ -183,6 +184,7 @@ def gathered(save, load, p):
     ],
     ids=["grad", "jacrev", "vmap of jacrev"],
 )
+@pytest.mark.sampled(9)
 def test_the_gradient_is_that_of_the_identity(use, transform, store):
     same = lambda x: x
     with uses(store):

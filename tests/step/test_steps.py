@@ -65,6 +65,7 @@ def test_a_maximum_is_not_sought_again_among_recomputed_values(store):
 
 @pytest.mark.either_strategy
 @pytest.mark.parametrize("place", ["the step", "substeps", "a branch"])
+@pytest.mark.sampled(1)
 def test_a_stencil_with_barriers_rows_and_sensors(place, disk_scan, store):
     """Large enough for each pass over the backward step to act."""
 
@@ -127,6 +128,7 @@ def generated_step(rng):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.sampled(2)
 def test_generated_steps_keep_to_their_budgets(seed, store):
     rng = random.Random(seed)
     step, field = generated_step(rng), jax.ShapeDtypeStruct((128, 128), np.float32)
@@ -140,6 +142,7 @@ def test_generated_steps_keep_to_their_budgets(seed, store):
     ("shape", "strategy"),
     [("nested", "auto"), ("in turn", "carries"), ("in turn", "residuals"), ("twice", "residuals")],
 )
+@pytest.mark.sampled(1)
 def test_one_budget_holds_for_all_the_loops_of_a_function(shape, strategy, store):
     run = lambda u: lax.scan(lambda u, _: (jnp.sin(u * jnp.roll(u, 1)), None), u, length=400)[0]
     loss = {
@@ -167,6 +170,7 @@ def test_a_budget_that_a_step_cannot_meet_warns_with_the_figure(store):
         jax.jit(jax.grad(loss)).lower(jnp.ones((256, 3)))
 
 
+@pytest.mark.sampled(1)
 def test_on_an_accelerator_every_loop_of_steps_has_a_fixed_length(disk_scan, store, monkeypatch):
     monkeypatch.setattr(sweeps, "planned_platform", lambda: "cuda")
     ours = functools.partial(disk_scan, segment_length=7)

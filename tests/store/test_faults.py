@@ -76,6 +76,7 @@ DAMAGE = {
 @pytest.mark.either_strategy
 @pytest.mark.parametrize("suffix", ["", ".zarr"])
 @pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.sampled(4)
 def test_damage_is_noticed_and_healed(damage, suffix, strategy, tmp_path):
     with diskvjp.open_store(tmp_path / f"s{suffix}") as store:
         forward = jax.jit(functools.partial(jax.vjp, loss_in(store, strategy=strategy)))
@@ -93,6 +94,7 @@ def test_damage_is_noticed_and_healed(damage, suffix, strategy, tmp_path):
 
 
 @pytest.mark.parametrize("compression", [None, "lz4"])
+@pytest.mark.sampled(1)
 def test_fuzzed_records_never_change_the_gradient_or_ask_for_memory(compression, store, tmp_path):
     rng = random.Random(0)
     forward = jax.jit(functools.partial(jax.vjp, loss_in(store, compression=compression)))
@@ -142,6 +144,7 @@ def resources():
 
 
 @pytest.mark.parametrize("for_good", [False, True], ids=["once", "for good"])
+@pytest.mark.sampled(3)
 def test_fail_the_nth_call_for_every_n(for_good, place):
     before, fault, errors = resources(), FailNth(), 0
     with hooked_store(place.uri, fault, place.storage_options) as store, no_store_warnings():
@@ -199,6 +202,7 @@ def test_a_full_quota_evicts_idle_runs(tmp_path):
 
 
 @pytest.mark.parametrize("limit", ["max_bytes", "DISKVJP_MAX_BYTES", "free space"])
+@pytest.mark.sampled(1)
 def test_a_run_that_cannot_fit_fails_at_its_start(limit, tmp_path, monkeypatch):
     monkeypatch.setenv(limit.replace(" ", "_"), "30")
     settings = {"max_bytes": {"max_bytes": 30}, "free space": {"free": lambda: 30}}.get(limit, {})
@@ -222,6 +226,7 @@ def test_a_while_loop_that_outgrows_max_bytes_is_an_error(tmp_path):
 
 
 @pytest.mark.parametrize("limit", ["max_bytes", "quota"])
+@pytest.mark.sampled(1)
 def test_an_aborted_sweep_does_not_block_the_store(limit, tmp_path):
     def check(t):
         if t == 7:

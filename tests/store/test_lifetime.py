@@ -29,6 +29,7 @@ from store.test_faults import loss_in, records_in
 POINTS = [PARAMS * (1 + index / 10) for index in range(8)]
 
 
+@pytest.mark.sampled(1)
 def test_interleaved_passes(disk_scan, store):
     forward = jax.jit(functools.partial(jax.vjp, loss_through(disk_scan)))
     pullbacks = jax.block_until_ready([forward(p)[1] for p in POINTS[:2]])
@@ -65,6 +66,7 @@ def test_an_optimiser_that_mixes_losses_and_gradients(disk_scan, store):
 
 @pytest.mark.either_strategy
 @pytest.mark.parametrize("jit", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@pytest.mark.sampled(1)
 def test_a_pullback_called_many_times_replays_once(jit, disk_scan, store):
     def many(scales):
         _, pullback = jax.vjp(loss_through(disk_scan), PARAMS * scales[0])
@@ -77,6 +79,7 @@ def test_a_pullback_called_many_times_replays_once(jit, disk_scan, store):
 
 @pytest.mark.either_strategy
 @pytest.mark.parametrize("jit", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@pytest.mark.sampled(1)
 def test_200_gradients_compile_once_and_hold_nothing(jit, disk_scan, store, tmp_path, caplog):
     step = lambda c, _: (jnp.sin(c * c[0]), None)
     loss = lambda scan, p: scan(step, p, length=8)[0].sum()
@@ -109,6 +112,7 @@ def test_a_loop_is_freed_with_its_body(disk_scan):
 
 
 @pytest.mark.parametrize("limit", ["max_bytes", "free space"])
+@pytest.mark.sampled(1)
 def test_dropped_pullbacks_never_fill_the_disk(limit, tmp_path):
     free = lambda: 120 - 12 * len(records_in(tmp_path))
     settings = {"max_bytes": 108} if limit == "max_bytes" else {"free": free}

@@ -29,6 +29,7 @@ PAUSE_BETWEEN_PASSES = """
 """
 
 
+@pytest.mark.slow
 def test_a_gradient_from_the_compilation_cache_uses_this_process_and_its_store(tmp_path):
     code = """
         with uses(store):
@@ -63,6 +64,7 @@ def test_processes_share_a_folder_and_a_killed_one_is_cleaned_up(tmp_path):
     assert files_under(tmp_path) == [mine]
 
 
+@pytest.mark.slow
 def test_a_forked_child_and_a_spawned_worker_leave_the_parents_records(tmp_path):
     code = """
         import multiprocessing, warnings
@@ -91,7 +93,7 @@ def test_a_forked_child_and_a_spawned_worker_leave_the_parents_records(tmp_path)
 
 
 @pytest.mark.parametrize("cores", [1, 2])
-@pytest.mark.half_slow
+@pytest.mark.slow
 def test_100_gradients_dispatched_without_blocking(cores, tmp_path):
     if not hasattr(os, "sched_setaffinity"):
         pytest.skip("this system cannot limit a process's cores")
@@ -120,7 +122,7 @@ def test_100_gradients_dispatched_without_blocking(cores, tmp_path):
     [("zarr+", "pass", 0, ""), ("", "raise KeyError('mine')", 1, "KeyError: 'mine'")],
     ids=["open", "exception"],
 )
-@pytest.mark.half_slow
+@pytest.mark.slow
 def test_exit_with_a_remote_store_open(scheme, statement, status, message, s3):
     code = f"""
         jax.block_until_ready(jax.vjp(loss_through(scan, 90), PARAMS))
@@ -133,7 +135,7 @@ def test_exit_with_a_remote_store_open(scheme, statement, status, message, s3):
 
 
 @pytest.mark.parametrize("remote, dispatch", [(False, "in the background"), (True, "inline")])
-@pytest.mark.half_slow
+@pytest.mark.sampled(1)
 def test_ctrl_c_in_a_sweep(remote, dispatch, request, tmp_path):
     s3 = request.getfixturevalue("s3") if remote else None
     code = """

@@ -45,6 +45,7 @@ def wide_loss(scan):
 
 
 @pytest.mark.either_strategy
+@pytest.mark.sampled(1)
 def test_every_backend_gives_the_same_bits_and_leaves_nothing(place, store, strategy):
     rng = random.Random(0)
     gradient = jax.jit(jax.grad(wide_loss(functools.partial(scan, strategy=strategy))))
@@ -60,6 +61,7 @@ def test_every_backend_gives_the_same_bits_and_leaves_nothing(place, store, stra
 
 
 @pytest.mark.parametrize("compression", [None, "zstd"])
+@pytest.mark.sampled(4)
 def test_every_dtype_comes_back_bit_for_bit(place, compression):
     noise = np.random.default_rng(0).integers(0, 256, 4096, np.uint8)
     dtypes = [jnp.bfloat16, jnp.float8_e4m3fn, jnp.float8_e5m2, np.float16, np.float32, np.int8]
@@ -150,6 +152,7 @@ def test_closing_waits_for_a_gradient_that_is_under_way(tmp_path):
 
 
 @pytest.mark.parametrize("records", [1, 4])
+@pytest.mark.sampled(1)
 def test_the_queue_is_bounded_when_the_store_is_slow(records, tmp_path):
     steps, ahead, lock = [], [], threading.Lock()
 

@@ -122,6 +122,7 @@ def test_a_large_memmap_points_to_stream(tmp_path):
         jax.eval_shape(lambda: loss(diskvjp.scan_with_disk_residuals, 0.7, large))
 
 
+@pytest.mark.slow
 def test_under_a_sharded_jit(tmp_path):
     run_python(
         """

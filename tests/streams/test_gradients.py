@@ -94,6 +94,7 @@ EXPLICIT = {
 }  # fmt: skip
 
 
+@pytest.mark.sampled(1)
 def test_each_chunk_is_written_once_and_whole_behind_the_backward_sweep(options):
     scan = functools.partial(diskvjp.scan_with_disk_residuals, **options)
     target = check(options["store"], *(functools.partial(forced, s) for s in (scan, lax.scan)))
@@ -102,6 +103,7 @@ def test_each_chunk_is_written_once_and_whole_behind_the_backward_sweep(options)
 
 
 @pytest.mark.parametrize("name", EXPLICIT)
+@pytest.mark.sampled(1)
 def test_explicit_loops(store, name):
     scan = functools.partial(diskvjp.scan_with_disk_residuals, store=store, segment_length=4)
     check(store, *(functools.partial(EXPLICIT[name], each) for each in (scan, lax.scan)))
@@ -126,6 +128,7 @@ OFFLOADED = {
 
 
 @pytest.mark.parametrize("name", OFFLOADED)
+@pytest.mark.sampled(1)
 def test_offload(store, name):
     check(store, diskvjp.offload(OFFLOADED[name], store=store, segment_length=5), OFFLOADED[name])
 
@@ -265,6 +268,7 @@ def test_a_target_that_cannot_take_the_gradient_is_refused(source, target, error
 
 
 @pytest.mark.parametrize("factor", [1, 1.1])
+@pytest.mark.slow
 def test_verify_checks_it(store, factor):
     skewed = jax.custom_vjp(lambda x: x)
     skewed.defvjp(lambda x: (x, None), lambda _, cotangent: (factor * cotangent,))

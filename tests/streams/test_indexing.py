@@ -89,8 +89,8 @@ INDICES = {
 
 
 @pytest.mark.parametrize("dtype", INDICES)
-@pytest.mark.half_slow
 @pytest.mark.filterwarnings("ignore:diskvjp.offload found no loop")
+@pytest.mark.sampled(4)
 def test_an_index_of_any_integer_type_reads_its_frame(dtype):
     data, indices = np.arange(40_000, dtype=np.float32)[:, None], np.array(INDICES[dtype], dtype)
     numbers = lax.GatherDimensionNumbers((1,), (0,), (0,))

@@ -45,7 +45,7 @@ TRANSFORMATIONS = {
 
 @pytest.mark.either_strategy
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
-@pytest.mark.half_slow
+@pytest.mark.sampled(1)
 def test_a_stream_gives_what_its_array_gives(disk_scan, store, name):
     transform = lambda scan: TRANSFORMATIONS[name](functools.partial(loss, scan))
     with uses(store):
@@ -62,6 +62,7 @@ def test_values_and_forward_mode_write_nothing(store):
     assert counts.records_written == 0
 
 
+@pytest.mark.sampled(1)
 def test_checkpoints_replays_and_the_linear_map_read_it_again(options, store, monkeypatch):
     if options["strategy"] == "carries":
         monkeypatch.setattr(planning, "choose_plan", with_checkpoints(2, 1))
@@ -90,6 +91,7 @@ def test_frames_are_read_by_the_segment_and_never_stored(disk_scan, store, monke
     assert counts.bytes_written < wide[0].nbytes
 
 
+@pytest.mark.sampled(1)
 def test_another_window_compiles_nothing(disk_scan, store, caplog):
     step = lambda u, x: (jnp.sin(u * x), None)
     eager = jax.grad(lambda p, xs, scan=disk_scan: scan(step, p, xs)[0].sum())
@@ -107,6 +109,7 @@ def test_another_window_compiles_nothing(disk_scan, store, caplog):
 
 @pytest.mark.either_strategy
 @pytest.mark.parametrize("index", ["counter", "state", "lanes"])
+@pytest.mark.sampled(1)
 def test_a_step_may_index_a_stream(options, store, index):
     def f(loop, p, forcing, stop):
         at = lambda i, u: jnp.argmax(u) + i // 2 if index == "state" else -1 - i
@@ -135,6 +138,7 @@ def test_lanes_may_branch_apart_around_a_stream(disk_scan, store):
         assert_close(slopes(disk_scan, diskvjp.stream(DATA)), slopes(lax.scan, DATA))
 
 
+@pytest.mark.sampled(1)
 def test_data_that_changes_between_the_passes_is_an_error_but_not_between_calls(disk_scan, store):
     data = DATA.copy()
     forcing = diskvjp.stream(data)

@@ -85,7 +85,7 @@ LOSSES = {
 
 @pytest.mark.either_strategy
 @pytest.mark.parametrize("name", LOSSES)
-@pytest.mark.half_slow
+@pytest.mark.sampled(1)
 def test_a_stream_stands_for_its_array(options, store, name):
     loss, observed = LOSSES[name], GAPPY if name == "gaps" else OBSERVED
     gradient = jax.value_and_grad(diskvjp.offload(loss, **options))
@@ -175,6 +175,7 @@ WRITTEN = {
 
 @pytest.mark.either_strategy
 @pytest.mark.parametrize("name", WRITTEN)
+@pytest.mark.sampled(1)
 def test_a_target_is_filled_once_whatever_is_replayed(options, store, name):
     expected = WRITTEN[name](PARAMS, FORCING)
     target = Target(expected.shape)

@@ -45,6 +45,7 @@ def written_whole(array, store):
 
 
 @pytest.mark.parametrize("use", [picked_by_the_state, written_whole])
+@pytest.mark.sampled(1)
 def test_it_gives_up(use, tmp_path):
     with diskvjp.open_store(tmp_path, patience_seconds=0.05) as store:
         gradient = jax.jit(jax.grad(use(Flaky(), store)))

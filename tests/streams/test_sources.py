@@ -201,6 +201,7 @@ CLOSED = {
 
 
 @pytest.mark.parametrize("name", CLOSED)
+@pytest.mark.sampled(1)
 def test_a_closed_file_is_an_error_even_if_another_has_taken_its_number(name, store, tmp_path):
     write, view, close = CLOSED[name]
     source = view(opened := write(tmp_path))
@@ -345,7 +346,7 @@ SHOTS = {
 
 
 @pytest.mark.parametrize("way", SHOTS)
-@pytest.mark.half_slow
+@pytest.mark.sampled(1)
 def test_a_gradient_reads_only_its_region(way, cube, store):
     options = {"store": store, "segment_length": 8}
     scan = functools.partial(diskvjp.scan_with_disk_residuals, **options)

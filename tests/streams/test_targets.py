@@ -71,6 +71,7 @@ def trajectory(p):
 
 
 @pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.sampled(1)
 def test_a_copy_of_each_kind_of_target_is_complete_after_a_flush(name, store, tmp_path):
     make, read = TARGETS[name]
     (folder := tmp_path / "open").mkdir()

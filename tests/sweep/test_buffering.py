@@ -73,9 +73,9 @@ PICKS = {
 }
 
 
-@pytest.mark.half_slow
 @pytest.mark.either_strategy
 @pytest.mark.parametrize("name", PICKS)
+@pytest.mark.sampled(1)
 def test_rows_that_move_slowly(name, store, strategy, calls):
     table, loss = noise(4000, 3), functools.partial(drifting, lax.scan, PICKS[name])
     options = {"store": store, "strategy": strategy, "segment_length": 64}

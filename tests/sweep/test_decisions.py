@@ -102,6 +102,7 @@ def ours_and_plain(name, store, wide=False, inner_strategy="carries"):
 
 
 @pytest.mark.parametrize("name", DECISIONS)
+@pytest.mark.sampled(6)
 def test_a_decision_on_an_edge(name, store):
     ours, plain, other = ours_and_plain(name, store, wide="disk" not in name and "mask" not in name)
     expected = jax.jit(jax.jacfwd(plain))(PARAMS)
@@ -117,6 +118,7 @@ def test_an_inner_loop_that_stores_residuals(store):
 
 
 @pytest.mark.parametrize("tape_length", [1, 2])
+@pytest.mark.sampled(1)
 def test_checkpoints_and_lanes(tape_length, store, monkeypatch):
     monkeypatch.setattr(planning, "choose_plan", with_checkpoints(2, tape_length))
     ours, plain, _ = ours_and_plain("trips", store)

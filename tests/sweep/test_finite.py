@@ -190,12 +190,12 @@ def test_it_is_true_or_false():
         diskvjp.offload(jnp.sin, check_finite="forward")
 
 
-@pytest.mark.half_slow
 @pytest.mark.parametrize(
     ("transform", "value"),
     [(lambda f: f, -1), (jax.grad, -1), (lambda f: jax.jit(jax.grad(f)), 0)],
     ids=["value", "forward", "backward"],
 )
+@pytest.mark.sampled(1)
 def test_debug_nans(store, transform, value):
     def total(scan, p, xs):
         return scan(lambda u, x: (jnp.sqrt(x * u * p), None), p, xs)[0].sum()

@@ -46,7 +46,7 @@ def in_pairs(function, model):
 
 
 @pytest.mark.parametrize("segment_length, reverse", [(4, False), (5, True)])
-@pytest.mark.half_slow
+@pytest.mark.sampled(1)
 def test_even_and_odd_segments(segment_length, reverse, options, store):
     options |= {"segment_length": segment_length}
     scan = functools.partial(diskvjp.scan_with_disk_residuals, **options)
@@ -63,6 +63,7 @@ def test_checkpoints_within_segments(store, monkeypatch):
     assert_matches(gradient, scan, store, LARGE)
 
 
+@pytest.mark.sampled(1)
 def test_a_replay_serves_a_sweep_in_pairs(disk_scan, store):
     def make(scan):
         def twice(model):

@@ -69,6 +69,7 @@ def gradient_with_states(name, scan, sites=40):
 
 
 @pytest.mark.parametrize("name", ["plain", "substeps", *map(slow, list(STEPS)[2:])])
+@pytest.mark.sampled(1)
 def test_lorenz_96(name, scan, differences):
     assert differences(gradient_with_states(name, scan), 8.0) == []
 
