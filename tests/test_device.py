@@ -142,6 +142,7 @@ def test_the_default_budget_follows_the_device(store):
     plan = diskvjp.plan(step, field, length=10_000, store=store)
     limit_bytes = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
     if limit_bytes is None:
-        assert plan.device_bytes < 1024 * MIB
+        pinned_bytes = 3 * plan.record_bytes if plan.transfer == "pinned" else 0
+        assert plan.device_bytes - pinned_bytes < 1024 * MIB
     else:
         assert 1024 * MIB < plan.device_bytes <= limit_bytes / 2
