@@ -93,8 +93,7 @@ class Signer:
         return Signature(level, bits, jnp.array(hashes, np.uint32))
 
     def unknown(self) -> Signature:
-        leaves = jnp.zeros(seal_words(self._loop) - _FIXED_WORDS, np.uint32)
-        return Signature(jnp.float32(np.nan), jnp.uint32(0), leaves)
+        return blank_check(self._loop).expected
 
     def seal(self, carry: Tree) -> jax.Array:
         signature = self.sign(carry)
@@ -104,16 +103,15 @@ class Signer:
         )
 
     def first_check(self, seal: jax.Array | None) -> Check:
-        unknown = self.unknown()
-        findings = Findings(jnp.float32(0), jnp.int32(0), jnp.zeros_like(unknown.leaves, np.int32))
+        blank = blank_check(self._loop)
         if seal is None:  # This sweep records for itself, so all but the last end can be checked.
-            return Check(unknown, jnp.bool_(True), findings)
+            return blank
         # Under `vmap`, lanes may have been reordered, or have taken another branch of a `cond`.
         # Then these are not the inputs that the forward sweep had, and nothing can be checked.
         words = jnp.max(as_uniform(seal).reshape(-1, seal.shape[-1]), 0, initial=0)
         (digest, level, bits), leaves = words[:_FIXED_WORDS], words[_FIXED_WORDS:]
         level = jnp.where(level == 0, np.nan, lax.bitcast_convert_type(level, np.float32))
-        return Check(Signature(level, bits, leaves), digest == self._digest(), findings)
+        return Check(Signature(level, bits, leaves), digest == self._digest(), blank.findings)
 
     def compare(self, check: Check, segment: Segment, start: Signature, end: Signature) -> Check:
         """Take in a segment that was run again from `start` to `end`."""
@@ -153,7 +151,15 @@ def seal_words(loop: Loop) -> int:
     return _FIXED_WORDS + len(_discrete_leaves(loop.types.carry, loop))
 
 
-def reporter_for(loop: Loop, parts: Parts, plan: Plan) -> Callable[..., None]:
+def blank_check(loop: Loop) -> Check:
+    """Return the check that expects nothing yet, and has found nothing."""
+    leaves = seal_words(loop) - _FIXED_WORDS
+    unknown = Signature(jnp.float32(np.nan), jnp.uint32(0), jnp.zeros(leaves, np.uint32))
+    findings = Findings(jnp.float32(0), jnp.int32(0), jnp.zeros(leaves, np.int32))
+    return Check(unknown, jnp.bool_(True), findings)
+
+
+def reporter_for(loop: Loop, parts: Parts, plan: Plan, is_resumable: bool) -> Callable[..., None]:
     """Return the function to which the host hands the `Findings` of each backward sweep."""
     # It lives as long as the compiled program, and must not keep the loop alive.
     source, stride, length = loop.source, loop.stride, plan.segment_length
@@ -161,10 +167,11 @@ def reporter_for(loop: Loop, parts: Parts, plan: Plan) -> Callable[..., None]:
     causes = ["Chaotic steps amplify any rounding", "a pure_callback may not be pure"]
     if loop.options.compression in LOSSY:
         causes.append("lossy compression moves each segment's start")
+    afresh = " The job keeps this result under any plan, so rename it too." if is_resumable else ""
     unsaid = [
         f"away from the state that the forward pass had reached, so the gradient of the loop at "
         f"{source} belongs to a different trajectory. {'; '.join(causes)}. Use "
-        f"strategy='residuals', or a segment_length well below {length * stride}."
+        f"strategy='residuals', or a segment_length well below {length * stride}.{afresh}"
     ]
 
     def steps_up_to(stop: int) -> str:
@@ -180,7 +187,8 @@ def reporter_for(loop: Loop, parts: Parts, plan: Plan) -> Callable[..., None]:
             warnings.warn(
                 f"When diskvjp recomputed {steps_up_to(stop)} of the loop at {source}, they "
                 f"decided otherwise than in the forward pass: {leaves} ended with another value. "
-                "So the gradient may be wrong. Use strategy='residuals', which recomputes no step.",
+                "So the gradient may be wrong. Use strategy='residuals', which recomputes no step."
+                + afresh,
                 RuntimeWarning,
                 stacklevel=2,
             )

@@ -51,7 +51,7 @@ from .backward_step import BackwardStep
 from .buffering import nan_unless, shares_buffers, with_buffers
 from .carries import Carries
 from .courses import Accompanying, AlongsideCourse, BackwardCourse, ForwardCourse, Reading
-from .drift import seal_words
+from .drift import blank_check, seal_words
 from .driver import Index, Port, sweep, sweep_without_store
 from .finite import Watch, watch_carry
 from .ports.faults import Faults
@@ -206,8 +206,11 @@ class Sweeps:
             ports = reads, CarryFromInputs(strategy, carry), self._faults(undo.watch)
             return sweep_without_store(course, ports, state).undoing.back
 
-        undoing = Undoing(back, strategy.first_check(receipt.seal))
-        state = Reading(course.segments, undoing, is_stuck=jnp.bool_(True))
+        check = strategy.first_check(receipt.seal)
+        if check is None and self._resuming.is_on:
+            # A job's result serves every plan, with what was found. So all lay it out alike.
+            check = blank_check(loop)
+        state = Reading(course.segments, Undoing(back, check), is_stuck=jnp.bool_(True))
         points = self._resuming.backward(adjoint, (trips, cotangents))
         token, state = points.resume(course.point, self._channel.open(receipt.ticket), state)
         state = self._read_until_done(course, reads, points, token, state)

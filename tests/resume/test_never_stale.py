@@ -1,5 +1,6 @@
 """Whatever has changed reuses nothing that it affects, and the log says what was reused."""
 
+import itertools
 import logging
 
 import diffrax
@@ -82,7 +83,18 @@ def test_only_a_job_that_strays_from_its_earlier_run_is_warned(job, caplog):
     assert "Job 'job' has finished work" in message and "5 forward sweep" in message
 
 
-@pytest.mark.slow
+def test_a_result_that_drifted_says_so_under_any_later_plan(job):
+    calls = itertools.count()
+    impure = lambda u: np.float32(1 + (next(calls) >= 6))
+    impure.resume_key = "impure"
+    step = lambda u, _: (jnp.sin(u * jax.pure_callback(impure, u[0], lax.stop_gradient(u))), None)
+    for strategy, segments in [("carries", 4), ("residuals", 0)]:
+        scan = disk_scan(strategy=strategy)
+        loss = lambda u, scan=scan: scan(step, u, length=6)[0].sum() ** 2
+        with pytest.warns(RuntimeWarning, match="have drifted.* rename it too"):
+            assert job.run(jax.jit(jax.grad(loss)), PARAMS).segments == segments
+
+
 def test_a_plan_changes_results_only_if_it_is_lossy(job):
     scan = disk_scan(strategy="residuals")
     job.run(script, scan)

@@ -62,7 +62,7 @@ def open_channel(
         rows=strategy.full_rows,
         total_rows=loop.length and strategy.rows_for(loop.length),
         local_shards=local_shards(loop),
-        report=reporter_for(loop, strategy.parts, strategy.plan),
+        report=reporter_for(loop, strategy.parts, strategy.plan, is_resumable),
     )
     return Channel(record_type, lanes, new_sweep, in_order)
 
