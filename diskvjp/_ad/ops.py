@@ -434,7 +434,8 @@ def recorder(loop: Loop) -> Record:
         loop.options.store.open()
     varying = Shards.of(loop.types).varying
     ticket = varying(jax.typeof(NO_RUN))
-    seal = varying(jax.core.ShapedArray((seal_words(loop),), np.uint32))
+    # Signed, or `_bridge/collection.py` would count it as a ticket, and keep more runs.
+    seal = varying(jax.core.ShapedArray((seal_words(loop),), np.int32))
     trips = loop.cond and loop.cond.out_types.update(dtype=np.dtype(np.int32), weak_type=False)
     return Record(loop, Receipt(ticket, trips, seal))
 

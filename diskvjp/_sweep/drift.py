@@ -98,9 +98,8 @@ class Signer:
     def seal(self, carry: Tree) -> jax.Array:
         signature = self.sign(carry)
         level = lax.bitcast_convert_type(signature.level, np.uint32)
-        return jnp.concatenate(
-            [jnp.stack([self._digest(), level, signature.bits]), signature.leaves]
-        )
+        fixed = jnp.stack([self._digest(), level, signature.bits])
+        return lax.bitcast_convert_type(jnp.concatenate([fixed, signature.leaves]), np.int32)
 
     def first_check(self, seal: jax.Array | None) -> Check:
         blank = blank_check(self._loop)
@@ -108,7 +107,8 @@ class Signer:
             return blank
         # Under `vmap`, lanes may have been reordered, or have taken another branch of a `cond`.
         # Then these are not the inputs that the forward sweep had, and nothing can be checked.
-        words = jnp.max(as_uniform(seal).reshape(-1, seal.shape[-1]), 0, initial=0)
+        words = lax.bitcast_convert_type(as_uniform(seal), np.uint32)
+        words = jnp.max(words.reshape(-1, seal.shape[-1]), 0, initial=0)
         (digest, level, bits), leaves = words[:_FIXED_WORDS], words[_FIXED_WORDS:]
         level = jnp.where(level == 0, np.nan, lax.bitcast_convert_type(level, np.float32))
         return Check(Signature(level, bits, leaves), digest == self._digest(), blank.findings)

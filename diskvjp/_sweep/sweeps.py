@@ -228,7 +228,7 @@ class Sweeps:
         loop = self._loop
         seal = None if self._is_on_device else self._strategy.seal(last.carry)
         seal = jnp.broadcast_to(
-            np.uint32(0) if seal is None else seal, (*self._lanes, seal_words(loop))
+            np.int32(0) if seal is None else seal, (*self._lanes, seal_words(loop))
         )
         unchanged = Outputs(self._args.carry, zeros(loop.stack(self._parts.step.out_types.ys.rows)))
         return fill(Outputs(last.carry, last.ys), unchanged), Receipt(ticket, last.trips, seal)
