@@ -28,7 +28,7 @@ from .._tracing.interpreter import interpret, staged_of
 from .._tracing.jaxprs import op_of, uses_refs
 from .._tracing.op import Op
 from .._tracing.staged import memoized
-from .._tracing.trees import Tree, is_float, types_of
+from .._tracing.trees import Tree, is_float, types_of, zeros
 
 T = TypeVar("T")
 States = tuple[Any, ...]
@@ -47,12 +47,19 @@ def with_buffers(loop: Loop, buffers: Buffers, run: Callable[[], T]) -> T:
     if not buffers or shares_buffers(loop):
         return run()
     closed, shapes = jax.make_jaxpr(run, return_shape=True)()
-    first = tuple(buffer.empty() for buffer in buffers.values())
-    states, results = _Interpreter(buffers, _warning_for(loop)).call(closed, first, ())
-    for buffer, state in zip(buffers.values(), states, strict=True):
-        if isinstance(buffer, Queue):  # The counts are among the results, and must wait for this.
-            is_taken = buffer.emptied(state).is_taken
-            results = [nan_unless(is_taken, result) for result in results]
+
+    def buffered() -> list[jax.Array]:
+        first = tuple(buffer.empty() for buffer in buffers.values())
+        states, results = _Interpreter(buffers, _warning_for(loop)).call(closed, first, ())
+        for buffer, state in zip(buffers.values(), states, strict=True):
+            if isinstance(buffer, Queue):  # The counts are among the results, and must wait.
+                is_taken = buffer.emptied(state).is_taken
+                results = [nan_unless(is_taken, result) for result in results]
+        return list(results)
+
+    # Outside a branch, XLA would make the buffers of all sweeps at the outset.
+    never = lambda: zeros(list(closed.out_avals))
+    results = lax.cond(lax.optimization_barrier(jnp.bool_(True)), buffered, never)
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
