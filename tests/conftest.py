@@ -76,6 +76,17 @@ def pytest_runtest_setup(item):
             pytest.skip(f"needs JAX {newest}: DISKVJP_LOCK=lagging python3 dev.py test -m lagging")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Under this upgrade flag, Equinox's checkpointed loop fails under a plain `jit` too."""
+    try:
+        return (yield)
+    except ValueError as error:
+        if os.environ.get("JAX_CUSTOM_JVP3") and "Closure-converted function" in str(error):
+            pytest.skip("Equinox's checkpointed loop does not work with JAX_CUSTOM_JVP3")
+        raise
+
+
 @pytest.fixture(autouse=True)
 def private_defaults(tmp_path, monkeypatch):
     """No test writes to the user's cache, or depends on the user's settings."""

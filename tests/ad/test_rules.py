@@ -1,6 +1,7 @@
 """Custom rules and unused outputs, which must be treated as JAX's own loops treat them."""
 
 import functools
+import os
 
 import jax
 import jax.numpy as jnp
@@ -37,6 +38,11 @@ def test_second_derivatives_with_unused_outputs_whose_derivatives_are_nan(disk_s
 
 
 @pytest.mark.either_strategy
+@pytest.mark.xfail(
+    {"JAX_REMAT3", "JAX_CUSTOM_VJP3"} <= os.environ.keys(),
+    reason="the first pass runs the function, as JAX's own does with JAX_REMAT3 alone",
+    strict=True,
+)
 def test_a_forward_rule_that_differs_from_its_function_under_checkpoint(disk_scan, store):
     squash = jax.custom_vjp(jnp.tanh)
     squash.defvjp(lambda x: (jnp.tanh(x / 2), x), lambda x, g: (g / 2 / jnp.cosh(x / 2) ** 2,))

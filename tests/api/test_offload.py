@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import inspect
 import logging
+import os
 import types
 
 import flax.linen as nn
@@ -171,6 +172,7 @@ def test_an_argument_that_was_changed_in_place_is_seen(offload, store):
                 assert_close(gradient(1.1, read, settings), jax.grad(loss)(1.1, read, settings))
 
 
+@pytest.mark.xfail("JAX_CUSTOM_JVP3" in os.environ, reason="it is compiled again", strict=True)
 def test_a_trace_that_is_the_same_is_not_compiled_again(offload, caplog):
     loss = lambda p, settings: jax.nn.relu(steps(p, jnp.ones(3), settings.length)).sum()
     gradient, settings = jax.grad(offload(loss)), Slotted(9)
