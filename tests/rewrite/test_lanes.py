@@ -1,4 +1,4 @@
-"""Under `offload`, a lane of a vmapped while loop that has stopped leaks no NaN."""
+"""Under `offload`, the lanes of a vmapped while loop stop apart, and one that has leaks no NaN."""
 
 import equinox
 import jax
@@ -66,3 +66,28 @@ def test_a_stopped_lane_counts_for_lanes_that_read_it(is_hidden, rate, store):
 
     lanes = jax.vmap(lane, (None, 0), axis_name="lanes")
     assert_as_forward_mode(lambda rate: lanes(rate, GRID[:3] * 2).sum(), store, rate)
+
+
+def test_a_stream_that_is_first_used_within_a_loop_whose_lanes_stop_apart(store):
+    def loss(rate, frames):
+        step = lambda at, u: jnp.sin(rate * u + jax.tree.map(lambda x: x[1:], frames)[at])
+        bounded = lambda stop: lax.fori_loop(0, stop, step, jnp.ones(2))
+        return jax.vmap(bounded)(jnp.array([2, 5, 3])).sum()
+
+    frames = np.linspace(0, 1, 12, dtype=np.float32).reshape(6, 2)
+    with uses(store):
+        actual = jax.grad(diskvjp.offload(loss, store=store))(0.7, diskvjp.stream(frames))
+    assert_close(actual, jax.jacfwd(loss)(0.7, jnp.asarray(frames)))
+
+
+def test_sampling_looks_into_a_loop_whose_lanes_stop_apart(store):
+    def loss(rate):
+        step = lambda u, _: (u + 0.001 * rate * jnp.roll(u, 1), None)
+        interval = lambda _, u: lax.scan(step, u, length=20)[0]
+        bounded = lambda stop: lax.fori_loop(0, stop, interval, jnp.ones(2))
+        return jax.vmap(bounded)(jnp.array([1, 3, 2])).sum()
+
+    rate = jnp.array([0.5, 0.7])
+    with uses(store):
+        actual = jax.grad(diskvjp.offload(loss, store=store, sample_every=2))(rate)
+    assert_close(actual, jax.jacfwd(loss)(rate), 1e-3)

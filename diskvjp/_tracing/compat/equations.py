@@ -293,6 +293,21 @@ def bind(eqn: JaxprEqn, args: Sequence[Any], **changes: Any) -> list[Any]:
     return list(results) if primitive.multiple_results else [results]
 
 
+def _while_by_lane(
+    eqn: JaxprEqn, goes_on: Callable[..., Any], step: Callable[..., Any], init: Sequence[Any]
+) -> list[Any]:
+    """Only `vmap` makes a loop with a condition for each lane; `lax.while_loop` refuses one."""
+    cond, body = (jax.make_jaxpr(function)(tuple(init)) for function in (goes_on, step))
+    return bind(
+        eqn,
+        [*cond.consts, *body.consts, *init],
+        cond_jaxpr=without_consts(cond),
+        body_jaxpr=without_consts(body),
+        cond_nconsts=len(cond.consts),
+        body_nconsts=len(body.consts),
+    )
+
+
 def rebuild(eqn: JaxprEqn, args: Sequence[Any], run: Callable[..., Sequence[Any]]) -> Sequence[Any]:
     """Apply a loop, branch, call, checkpoint or `shard_map`, with `run(jaxpr, *args)` inside.
 
@@ -308,6 +323,8 @@ def rebuild(eqn: JaxprEqn, args: Sequence[Any], run: Callable[..., Sequence[Any]
             body = lambda *args: inside(loop.body)(*consts[loop.cond_consts :], *args)
             if loop.cond is not None:
                 goes_on = lambda carry: inside(loop.cond)(*consts[: loop.cond_consts], *carry)[0]
+                if loop.cond.out_avals[0].shape:
+                    return _while_by_lane(eqn, goes_on, lambda carry: body(*carry), init)
                 return while_loop(goes_on, lambda carry: body(*carry), init)
 
             def step(carry: Any, slices: Any) -> Any:
