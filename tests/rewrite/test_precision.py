@@ -66,7 +66,7 @@ def limit_of_long_sums(loss, w, steps):
 def test_a_cotangent_is_summed_accurately_over_many_steps(name, store):
     loss, steps = LOSSES[name], 100_000
     expected = limit_of_long_sums(loss, WEIGHTS, steps).astype(np.float32)
-    # Nothing moves into a loop within a loop, so its frames stay in memory.
+    # There the product stays outside the loops, so the frames stay in memory.
     grows = pytest.warns(UserWarning, match="cannot keep memory flat")
     with uses(store), grows if name == "inner loop" else contextlib.nullcontext():
         assert_close(jax.grad(diskvjp.offload(loss, store=store))(WEIGHTS, steps), expected, 1e-5)
