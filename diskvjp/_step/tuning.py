@@ -10,6 +10,7 @@ from .._tracing.interpreter import flattened, retrace, staged_of
 from .._tracing.jaxprs import stops_by_lane, uses_refs
 from .._tracing.staged import Staged
 from .._tracing.trees import Tree
+from .components import by_components
 from .repeated_work import FEWEST_ELEMENTS, without_repeated_work
 from .shifts import concatenating_pads, padding_slices
 from .updates import updating_in_place
@@ -20,8 +21,10 @@ def tuned(step: Staged, platform: str) -> Staged:
     step = flattened(step)
     if any(eqn.primitive.name == "add_any" for eqn in step.jaxpr.eqns):  # It holds a transpose.
         step = updating_in_place(concatenating_pads(step)).without_dead_code()
-    if platform == "cpu" and compat.barriers_stop_fusion():
-        step = without_repeated_work(padding_slices(step))
+    if platform == "cpu":
+        step = by_components(step)
+        if compat.barriers_stop_fusion():
+            step = without_repeated_work(padding_slices(step))
 
     def inside(body: ClosedJaxpr, *args: Any) -> Tree:
         return tuned(staged_of(body), platform)(*args)
