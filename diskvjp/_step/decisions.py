@@ -19,11 +19,10 @@ and under the watch of `_sweep/drift.py` anywhere.
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
 
@@ -46,6 +45,7 @@ from .._tracing.trees import (
     size_bytes,
     stacked_types,
 )
+from .packing import Packing
 from .parts import Parts, carry_flags
 from .rounding import Reproducible, decides
 from .spots import OWN, Body, Given, Room, may_decide
@@ -72,7 +72,7 @@ class Script(NamedTuple):
 
     deciding: Staged
     following: Staged
-    packing: "_Packing | None" = None
+    packing: Packing | None = None
 
     @property
     def types(self) -> tuple[Any, ...]:
@@ -115,7 +115,7 @@ def script_of(parts: Parts) -> Script | None:
     is_recorded = lambda eqn: decides(eqn) and _room(parts).fits([var.aval for var in eqn.outvars])
     spine = carry_flags(parts.step, drop(parts.needed, _scalars(parts)))
     step = _Deciding(_reproducible(parts.step, spine, is_recorded), parts)
-    packing = _Packing(parts.rerun(step.following(), with_residuals=True).in_types[1])
+    packing = Packing(parts.rerun(step.following(), with_residuals=True).in_types[1])
     if is_empty(packing.types):
         return None
 
@@ -138,11 +138,11 @@ def nested_script_of(parts: Parts, room: Room) -> NestedScript:
     spine = [flag is not None for flag in aligned(results, types)]
     step = _Deciding(_reproducible(parts.step, spine, never), parts)
     following = step.following().muted()
-    packing = _Packing(following.only(mask_of(following.out_types)).in_types[1])
+    packing = Packing(following.only(mask_of(following.out_types)).in_types[1])
     decides_any = _may_decide(parts.step)
     rows = _log_rows(length, size_bytes(packing.types) if decides_any else 0, room)
     if not (rows and decides_any):
-        packing = _Packing(nothing_of(packing.types))
+        packing = Packing(nothing_of(packing.types))
     own = script_of(parts)
 
     def run(args: Inputs, row: Tree, is_valid: jax.Array) -> Taped:
@@ -208,23 +208,3 @@ def _scalars(parts: Parts) -> Tree:
 
 def _lanes(parts: Parts) -> int:
     return math.prod(parts.windows.loop.lanes)
-
-
-class _Packing:
-    """Stacks the leaves of a tree that have equal types, as each array costs time in each step."""
-
-    def __init__(self, types: Tree) -> None:
-        self.types, self._groups = types, dict[Any, list[int]]()
-        for at, aval in enumerate(jax.tree.leaves(types)):
-            self._groups.setdefault(aval.update(weak_type=False), []).append(at)
-
-    def pack(self, tree: Tree) -> tuple[jax.Array, ...]:
-        leaves = jax.tree.leaves(keep(tree, self.types))
-        return tuple(jnp.stack([leaves[at] for at in group]) for group in self._groups.values())
-
-    def unpack(self, stacks: Sequence[jax.Array]) -> Tree:
-        leaves: dict[int, jax.Array] = {}
-        for group, stack in zip(self._groups.values(), stacks, strict=True):
-            leaves.update((at, stack[row]) for row, at in enumerate(group))
-        ordered = [leaves[at] for at in sorted(leaves)]
-        return retype(jax.tree.unflatten(jax.tree.structure(self.types), ordered), self.types)

@@ -25,6 +25,7 @@ from .._tracing.trees import (
     nothing_of,
     size_bytes,
 )
+from .packing import with_packed_residuals
 from .residuals import rebuilding, values_to_store
 from .rounding import NEGATIVE_ZERO, fenced
 from .tuning import tuned
@@ -117,6 +118,8 @@ def take_apart(loop: Loop) -> Parts:
         (types.consts, types.xs, stored_types),
         whole.out_types.residuals,
     )
+    if not is_lossy:  # A codec scales each array by itself, and a stack mixes unlike magnitudes.
+        step, rebuild = with_packed_residuals(step, rebuild)
     step = fenced(step, carry_flags(step, needed))
     return Parts(windows, fixed, hoist, step, rebuild, needed, tuple(var.aval for var in uncut))
 
