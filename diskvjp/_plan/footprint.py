@@ -18,9 +18,9 @@ from .._loop.loop import Loop, write_only
 from .._step.parts import tuned_parts
 from .._step.undo import undo_step
 from .._tracing import compat
-from .._tracing.graph import producers
+from .._tracing.graph import downstream, producers
 from .._tracing.jaxprs import inner_jaxprs, op_of, variables
-from .._tracing.primitives import FUSIBLE, MOVES, READ_IN_PLACE
+from .._tracing.primitives import FUSIBLE, IDENTITIES, MOVES, READ_IN_PLACE
 from .._tracing.staged import Staged, memoized
 from .._tracing.trees import drop, shapes_of, size_bytes
 
@@ -47,10 +47,7 @@ def footprint_of(loop: Loop, platform: str, budget_bytes: float) -> Footprint:
     # Fitted to XLA's buffer assignment: the carry, its cotangent and a copy of each. A buffer that
     # the loop only fills is one of its outputs.
     carries = 4 * share(drop(carry, write_only(parts.step))) + _COUNTERS_BYTES
-    hoist = parts.hoist.jaxpr
-    hoisted = share(
-        [var.aval for var in set(variables(hoist.outvars)) & set(producers(hoist.eqns))]
-    )
+    hoisted = share([var.aval for var in _new_results(parts.hoist.jaxpr)])
 
     steps = [(parts.step, 1 / devices)]
     adjoint = loop.gradient()
@@ -73,14 +70,22 @@ def _ask_xla(step: Staged) -> int | None:
     (types,) = shapes_of(step.in_types)
     # The carry is updated in place, as in the loop.
     alone = jax.jit(lambda carry, rest: step(rest._replace(carry=carry)), donate_argnums=0)
+    # Buffers are assigned before LLVM's passes, which are half of a CPU's time to compile.
+    options = {"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" else None
     try:
         with jax.core.eval_context(), warnings.catch_warnings(action="ignore"):
-            compiled = alone.lower(types.carry, types._replace(carry=())).compile()
+            compiled = alone.lower(types.carry, types._replace(carry=())).compile(options)
         analysis = compiled.memory_analysis()
     except Exception as error:  # A step that names the axis of a `vmap` around it, say.
         _logger.debug("A step's memory is estimated, since it does not compile alone: %s", error)
         return None
     return analysis and analysis.temp_size_in_bytes
+
+
+def _new_results(jaxpr: Jaxpr) -> set[Var]:
+    """Return the results that take memory. A mere `copy` of an argument is that same buffer."""
+    computed = producers(eqn for eqn in jaxpr.eqns if eqn.primitive.name not in IDENTITIES)
+    return downstream(jaxpr.eqns, computed).intersection(variables(jaxpr.outvars))
 
 
 def _total_bytes(jaxpr: Jaxpr) -> int:

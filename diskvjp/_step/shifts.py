@@ -36,7 +36,8 @@ class _Padded(NamedTuple):
 
 def concatenating_pads(step: Staged) -> Staged:
     """Return the step, which has no calls left in it. The pads are left as dead code."""
-    return retrace_marking(step, _concatenating)
+    has_pads = any(eqn.primitive.name == "pad" for eqn in step.jaxpr.eqns)
+    return retrace_marking(step, _concatenating) if has_pads else step
 
 
 def _concatenating(eqn: JaxprEqn, args: list[Any], marks: list[Any]) -> list[Any]:
