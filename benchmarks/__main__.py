@@ -10,12 +10,13 @@ from . import suites
 from .compression import compression
 from .resume import killed, resume
 from .sampling import sampling
+from .solver import solver
 from .speed import TARGETS, TITLE, speed
 from .streams import stream_beyond_ram, streams
 
 USUAL = (speed, suites.wave, suites.flow, suites.implicit, suites.tiny, suites.wave3d)
 USUAL += (suites.throttled, suites.backends, suites.while_loop, suites.flat, compression)
-USUAL += (streams, sampling)
+USUAL += (solver, streams, sampling)
 USUAL += (resume, killed)
 ON_REQUEST = (suites.beyond_ram, stream_beyond_ram)
 

@@ -87,7 +87,8 @@ class _OnLoop(Op):
     @property
     def work(self) -> Work:
         """For the planner of an enclosing loop."""
-        return loop_work(self.loop.step.jaxpr, self.loop.length)
+        loop = self.loop
+        return loop_work(loop.step.jaxpr, loop.length, loop.cond and loop.cond.jaxpr)
 
     def transpose(self, args: Tree, linear_types: Tree, cotangents: Tree) -> Tree:
         return transpose_by_gradient(self, args, linear_types, cotangents)

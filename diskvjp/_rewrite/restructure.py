@@ -17,6 +17,7 @@ from .._tracing.jaxprs import all_equations, stops_by_lane, variables
 from .._tracing.staged import Staged
 from .._tracing.trees import size_bytes
 from .axes import shape_of
+from .buffers import buffers_of
 from .consumers import sink_consumers
 from .copies import stacks_a_stream, with_a_copy, with_a_later_copy, with_rows_for_windows
 from .equinox import holds_equinox_while, is_equinox_while, opened
@@ -42,6 +43,9 @@ _MOST_RUNS = 3
 _MOST_ROUNDS = 8
 # Equinox keeps about this many carries by default.
 _EQUINOX_CHECKPOINTS = 90
+# Diffrax's loop over one step's saves has a checkpoint for every save of the whole solve. Each step
+# would store them all, which makes time and records quadratic.
+_MOST_SAVES = 512
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,13 +107,19 @@ class Restructuring:
         return dataclasses.replace(self, in_loop=True, in_equinox=in_equinox)
 
     def _opens(self, eqn: JaxprEqn, has_stream: bool = False) -> bool:
-        """An opened loop within another makes one run in the store for each of that one's steps."""
-        if (self.in_equinox and not has_stream) or not holds_equinox_while(eqn):
+        """Within another loop, Equinox's own rule is quicker to compile, so it stays if it can."""
+        if not holds_equinox_while(eqn):
             return False
-        is_heavy = 4 * _EQUINOX_CHECKPOINTS * inexact_bytes(eqn.outvars) > self.budget_bytes
         inside = (each for jaxpr in compat.inner_jaxprs(eqn) for each in jaxpr.eqns)
-        is_safe = not any(obstacle_to(each) for each in inside if is_equinox_while(each))
-        return is_safe and (is_heavy or has_stream or not self.in_loop)
+        loops = list(filter(is_equinox_while, inside))
+        if any(map(obstacle_to, loops)):
+            return False
+        if has_stream or not self.in_loop:
+            return True
+        if self.in_equinox:
+            rows = (shape_of(buffer)[0] for loop in loops for buffer in buffers_of(loop))
+            return max(rows, default=0) > _MOST_SAVES
+        return 4 * _EQUINOX_CHECKPOINTS * inexact_bytes(eqn.outvars) > self.budget_bytes
 
     def _changes_inside(self, eqn: JaxprEqn) -> bool:
         if not self._holds_work(eqn) or stops_by_lane(eqn):

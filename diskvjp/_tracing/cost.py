@@ -1,13 +1,14 @@
 """A rough count of the work in a jaxpr. XLA's own counts a loop's body once, and must compile."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax.extend.core import Jaxpr, JaxprEqn
 
 from . import compat
 from .jaxprs import inner_jaxprs, op_of
 from .primitives import IDENTITIES, PICK
+from .trips import likely_bound
 
 # A guess at the trips of a loop that stops on a condition: typically a solver's.
 _WHILE_TRIPS = 20
@@ -56,12 +57,17 @@ def count_work(jaxpr: Jaxpr) -> Work:
 def trips_of(eqn: JaxprEqn) -> int:
     if (loop := compat.as_loop(eqn)) is None:
         return 1
-    return loop.length if isinstance(loop.length, int) else _WHILE_TRIPS
+    return _trips(loop.length, loop.cond and loop.cond.jaxpr)
 
 
-def loop_work(step: Jaxpr, length: int | None) -> Work:
-    trips = _WHILE_TRIPS if length is None else length
-    return Work(*(trips * amount for amount in count_work(step)))
+def loop_work(step: Jaxpr, length: int | None, cond: Jaxpr | None) -> Work:
+    return Work(*(_trips(length, cond) * amount for amount in count_work(step)))
+
+
+def _trips(length: Any, cond: Jaxpr | None) -> int:
+    if isinstance(length, int):
+        return length
+    return min(_WHILE_TRIPS, (cond and likely_bound(cond)) or _WHILE_TRIPS)
 
 
 def operations_of(eqn: JaxprEqn) -> float:

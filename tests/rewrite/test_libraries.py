@@ -60,6 +60,18 @@ def test_diffrax_writes_no_output_buffer(store):
     assert counts.bytes_written < 4 * 100 * START.nbytes
 
 
+@pytest.mark.either_strategy
+def test_a_step_of_diffrax_stores_nothing_for_the_saves_of_other_steps(strategy, store):
+    saves = 2000
+    saveat = diffrax.SaveAt(ts=jnp.linspace(0, 1, saves), fn=lambda t, u, _: jnp.sum(t * u**2))
+    loss = lambda rate, **settings: solve(rate, saveat=saveat, **settings).mean()
+    ours = diskvjp.offload(loss, store=store, strategy=strategy, segment_length=5)
+    with uses(store) as counts:
+        actual = jax.jit(jax.grad(ours))(2.0).block_until_ready()
+    assert_close(actual, jax.jit(jax.jacfwd(lambda r: loss(r, adjoint=diffrax.ForwardMode())))(2.0))
+    assert counts.bytes_written < 20 * saves * 2  # Two bytes for each save in each step.
+
+
 def checkpointed(rate):
     step = lambda state: (state[0] + 1, jnp.sin(rate * state[1]))
     goes_on = lambda state: state[0] < 9 * rate
