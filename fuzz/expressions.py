@@ -54,6 +54,13 @@ def _source(side: Side, a: Array, b: Array) -> Array:
     return a.ravel().at[a.size // 2].add(jnp.sin(b.ravel()[-1])).reshape(a.shape) / 2
 
 
+def _pairs(side: Side, a: Array, b: Array) -> Array:
+    points = jnp.sin(np.arange(15).reshape(5, 3) + a.mean())
+    apart = points[None] - points[:, None]
+    pull = apart * ((apart * apart).sum(-1, keepdims=True) + 1) ** -1.5
+    return jnp.sin(b + (pull.sum(1) * points).mean())
+
+
 def _dot(side: Side, a: Array, b: Array) -> Array:
     few = b.ravel()[: 70 if a.size < 5000 else 2]
     return jnp.sin(jnp.outer(a, few) @ few).reshape(a.shape)
@@ -110,6 +117,7 @@ _OPERATIONS = {
     "stencil": _stencil,
     "source": _source,
     "dot": _dot,
+    "pairs": _pairs,
     "gather": lambda side, a, b: a.ravel()[jnp.argmax(b) % a.size],
     "where": lambda side, a, b: jnp.where(a > 0.1, b, a),
     "stop_gradient": lambda side, a, b: a * lax.stop_gradient(jnp.cos(b)),

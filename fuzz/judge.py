@@ -4,11 +4,13 @@ A difference is never let through. It is `wrong`, unless plain JAX can be shown 
 for this program; then it is counted as `reference failed`, with the reason.
 """
 
+import contextlib
 import re
 import traceback
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +18,8 @@ import numpy as np
 
 import diskvjp
 from diskvjp._errors import PassFailedWarning
+from diskvjp._rewrite import restructure
+from diskvjp._step import components, packing
 
 from . import callers, loops, sides, solvers, stacks, streams, trajectories
 from .drawing import Program, words
@@ -46,7 +50,7 @@ class Outcome(NamedTuple):
 
 def judge(program: Program) -> Outcome:
     recording = warnings.catch_warnings(record=True, action="always")
-    with jax.enable_x64(program["x64"]), recording as caught:
+    with jax.enable_x64(program["x64"]), _thresholds(program), recording as caught:
         if _scan_forgets_rules(program):
             return Outcome("reference failed", "this JAX's scan forgets custom_jvp rules")
         try:
@@ -62,6 +66,17 @@ def judge(program: Program) -> Outcome:
             used_store = store.stats().records_read > 0
         outcome = _judge_warnings(caught, _judge_results(program, actual, expected))
         return outcome._replace(used_store=used_store)
+
+
+@contextlib.contextmanager
+def _thresholds(program: Program) -> Iterator[None]:
+    """Some rewrites wait for programs that take too long to compile here, unless told otherwise."""
+    with contextlib.ExitStack() as stack:
+        if program.get("thresholds") == "lowered":
+            stack.enter_context(mock.patch.object(components, "FEWEST_ELEMENTS", 2))
+            stack.enter_context(mock.patch.object(packing, "_FEWEST_SPARED", 1))
+            stack.enter_context(mock.patch.object(restructure, "_MOST_SAVES", 0))
+        yield
 
 
 def _judge_warnings(caught: list[warnings.WarningMessage], outcome: Outcome) -> Outcome:

@@ -27,6 +27,7 @@ _SETTINGS = hypothesis.settings(
 # A solver's program costs as much as six of the others.
 _SEEDS_PER_SOLVER = 41
 _SEEDS_PER_STREAM = 7
+_SEEDS_PER_LOWERING = 3
 
 
 def family_of(seed: int) -> str:
@@ -39,6 +40,8 @@ def family_of(seed: int) -> str:
 
 def _find(family: str, seed: int, wanted: Callable[[Program], bool]) -> Program:
     programs = FAMILIES[family].programs()
+    if seed % _SEEDS_PER_LOWERING == 0:
+        programs = programs.map(lambda program: program | {"thresholds": "lowered"})
     return hypothesis.find(programs, wanted, settings=_SETTINGS, random=random.Random(seed))
 
 

@@ -20,6 +20,7 @@ from checks import (
 from jax import lax
 
 import diskvjp
+from diskvjp._step.components import by_components
 from diskvjp._step.shifts import padding_slices
 from diskvjp._sweep import sweeps
 from diskvjp._tracing.staged import stage
@@ -107,6 +108,78 @@ def test_slices_of_a_pad_give_the_same_bits_with_a_pad_each(seed):
     assert_same_bits(split(u), slices(u))
 
 
+def generated_pairs(seed, points, charges):
+    """Sums over arrays of short vectors, which are made in all the ways that can be split."""
+    rng, (count, width) = random.Random(seed), points.shape
+    apart = points[None] - points[:, None]
+    changes = [
+        lambda v: v * charges[:, None, None],
+        lambda v: v + lax.broadcast_in_dim(charges, v.shape, [1]),
+        lambda v: v - lax.broadcast_in_dim(points, v.shape, [0, 2]),
+        lambda v: v * np.arange(width),
+        lambda v: jnp.cos(v) / (1 + (v * v).sum(-1, keepdims=True)),
+        lambda v: lax.select(v > 0.1, v, jnp.full((count, count, width), 0.5)),
+        lambda v: lax.optimization_barrier(v.astype(np.float16)).astype(np.float32),
+    ]
+    vectors = functools.reduce(lambda v, change: change(v), rng.sample(changes, 4), apart)
+    return (apart * vectors).sum(-1), vectors.sum(rng.choice([0, 1, (0, 1), (0, 2), (1, 2), None]))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_short_vectors_give_the_same_sums_by_components(seed):
+    points = jnp.cos(jnp.arange(48.0 * (2 + seed % 3))).reshape(48, -1)
+    args, function = (points, jnp.sin(jnp.arange(48.0))), functools.partial(generated_pairs, seed)
+    split = by_components(stage(function, *map(jax.typeof, args)))
+    shapes = {var.aval.shape for eqn in split.jaxpr.eqns for var in eqn.outvars}
+    assert (48, *points.shape) not in shapes
+    assert_close(jax.jit(split)(*args), jax.jit(function)(*args), 1e-5)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        pytest.param(lambda v: v, id="returned"),
+        pytest.param(lambda v: jnp.roll(v, 1, -1), id="rolled"),
+        pytest.param(lambda v: v.max(-1), id="another reduction"),
+        pytest.param(lambda v: lax.reduce_sum(v.astype(jnp.bfloat16), [1]), id="a half sum"),
+        pytest.param(lambda v: lax.broadcast_in_dim(v, (2048, 3, 3), [0, 1]).sum(0), id="moved"),
+        pytest.param(lambda v: lax.broadcast_in_dim(v, (3, 2048, 3), [1, 0]).sum(0), id="turned"),
+    ],
+)
+def test_vectors_that_are_needed_whole_stay_whole(use):
+    step = stage(lambda x: ((v := x * x).sum(-1), use(v)), jax.typeof(np.ones((2048, 3), "f")))
+    assert by_components(step) is step
+
+
+@pytest.mark.either_strategy
+def test_the_gradient_of_forces_between_many_pairs(disk_scan, store):
+    loss = lambda scan, x: scan(lambda x, _: (all_pairs(x), None), x, None, 6)[0].var()
+    make = lambda scan: jax.jit(jax.grad(functools.partial(loss, scan)))
+    assert_matches(make, disk_scan, store, jnp.cos(jnp.arange(120.0)).reshape(40, 3))
+
+
+@pytest.mark.either_strategy
+def test_many_small_residuals_travel_in_a_few_arrays(disk_scan, store):
+    """A branch hands out all of its residuals: here floats, masks, weak scalars and a large one."""
+
+    def loss(scan, p):
+        def many(u):
+            for at in range(9):
+                u = jnp.where(u > at / 9, jnp.sin(p * u), u * u + 0.1) * jnp.cos(u[0] / 9)
+            return u + jnp.sin(u[0] * jnp.linspace(0, 1, 2000)).mean()
+
+        step = lambda u, at: (lax.cond(at % 3, many, jnp.cos, u), None)
+        return scan(step, p / 2, jnp.arange(7))[0].sum()
+
+    make = lambda scan: jax.jit(jax.vmap(jax.grad(functools.partial(loss, scan))))
+    lanes = np.stack([PARAMS, PARAMS / 2])
+    assert_matches(make, disk_scan, store, lanes)
+    ours = functools.partial(scan, store=store, strategy="residuals", segment_length=5)
+    text = jax.jit(jax.grad(functools.partial(loss, ours))).lower(PARAMS).as_text()
+    calls = [line for line in text.splitlines() if "callback" in line]
+    assert 0 < max(line.count("tensor<5x") for line in calls) < 10
+
+
 def generated_step(rng):
     slopes = [
         lambda u, w: jnp.roll(u, 1, 0) * (jnp.roll(u, -1, 1) - u),
@@ -161,6 +234,15 @@ def test_a_table_that_is_only_read_does_not_count(store):
 
     table = jax.ShapeDtypeStruct((4000, 4000), np.float32)
     assert temporary_bytes(jax.grad(loss), 0.9, table) <= MIB
+
+
+def test_a_table_that_a_library_copies_does_not_count(store):
+    def loss(p, table):
+        step = lambda u, at: (jnp.sin(p * u + jnp.array(table)[at]), None)
+        return scan(step, p, jnp.arange(2048), store=store, memory=MIB)[0].sum()
+
+    row, table = (jax.ShapeDtypeStruct(shape, np.float32) for shape in [(512,), (2048, 512)])
+    assert temporary_bytes(jax.grad(loss), row, table) <= MIB + 512 * 4  # And the cotangent of p.
 
 
 def test_a_budget_that_a_step_cannot_meet_warns_with_the_figure(store):
