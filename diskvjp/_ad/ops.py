@@ -88,7 +88,7 @@ class _OnLoop(Op):
     def work(self) -> Work:
         """For the planner of an enclosing loop."""
         loop = self.loop
-        return loop_work(loop.step.jaxpr, loop.length, loop.cond and loop.cond.jaxpr)
+        return loop_work(loop.step.jaxpr, loop.length, loop.cond.jaxpr if loop.cond else None)
 
     def transpose(self, args: Tree, linear_types: Tree, cotangents: Tree) -> Tree:
         return transpose_by_gradient(self, args, linear_types, cotangents)

@@ -61,7 +61,8 @@ def with_packed_residuals(step: Staged, rebuild: Staged) -> tuple[Staged, Staged
 
     def unpacking(shared: Tree, xs: Tree, stored: Tree) -> Tree:
         apart, stacks = stored[: len(large)], stored[len(large) :]
-        return rebuild(shared, xs, fill(structure.unflatten(apart), packing.unpack(stacks)))
+        values = fill(jax.tree.unflatten(structure, apart), packing.unpack(stacks))
+        return rebuild(shared, xs, values)
 
     packed = stage(storing, *step.in_types)
     return packed, stage(unpacking, *rebuild.in_types[:2], packed.out_types.residuals)

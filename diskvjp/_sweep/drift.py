@@ -165,9 +165,10 @@ def reporter_for(loop: Loop, parts: Parts, plan: Plan, is_resumable: bool) -> Ca
     source, stride, length = loop.source, loop.stride, plan.segment_length
     names = _discrete_leaves(_leaf_names(loop, parts), loop)
     causes = ["Chaotic steps amplify any rounding", "a pure_callback may not be pure"]
-    if loop.options.compression in LOSSY:
+    if is_lossy := loop.options.compression in LOSSY:
         causes.append("lossy compression moves each segment's start")
-    afresh = " The job keeps this result under any plan, so rename it too." if is_resumable else ""
+    is_kept = is_resumable and not is_lossy  # With lossy records, the plan is in a result's name.
+    afresh = " The job keeps this result under any plan, so rename it too." if is_kept else ""
     unsaid = [
         f"away from the state that the forward pass had reached, so the gradient of the loop at "
         f"{source} belongs to a different trajectory. {'; '.join(causes)}. Use "
