@@ -17,10 +17,9 @@ from .._tracing.jaxprs import all_equations, stops_by_lane, variables
 from .._tracing.staged import Staged
 from .._tracing.trees import size_bytes
 from .axes import shape_of
-from .buffers import buffers_of
 from .consumers import sink_consumers
 from .copies import stacks_a_stream, with_a_copy, with_a_later_copy, with_rows_for_windows
-from .equinox import holds_equinox_while, is_equinox_while, opened
+from .equinox import holds_equinox_while, is_equinox_while, is_row_setter, opened
 from .extremes import guarded, is_extreme
 from .frames import is_large
 from .fusing import fuse
@@ -107,7 +106,11 @@ class Restructuring:
         return dataclasses.replace(self, in_loop=True, in_equinox=in_equinox)
 
     def _opens(self, eqn: JaxprEqn, has_stream: bool = False) -> bool:
-        """Within another loop, Equinox's own rule is quicker to compile, so it stays if it can."""
+        """Return whether it is Equinox's loop, and should give way to a plain `while`.
+
+        Within another loop, Equinox's own rule is quicker to compile. So it stays there, unless it
+        would hide a stream, or its checkpoints would be large.
+        """
         if not holds_equinox_while(eqn):
             return False
         inside = (each for jaxpr in compat.inner_jaxprs(eqn) for each in jaxpr.eqns)
@@ -117,8 +120,7 @@ class Restructuring:
         if has_stream or not self.in_loop:
             return True
         if self.in_equinox:
-            rows = (shape_of(buffer)[0] for loop in loops for buffer in buffers_of(loop))
-            return max(rows, default=0) > _MOST_SAVES
+            return any(_most_saves(loop) > _MOST_SAVES for loop in loops)
         return 4 * _EQUINOX_CHECKPOINTS * inexact_bytes(eqn.outvars) > self.budget_bytes
 
     def _changes_inside(self, eqn: JaxprEqn) -> bool:
@@ -253,6 +255,12 @@ def _replacing(
     if not any(map(wanted, function.jaxpr.eqns)):
         return function
     return retrace(function, lambda eqn, args: (apply if wanted(eqn) else compat.bind)(eqn, args))
+
+
+def _most_saves(loop: JaxprEqn) -> int:
+    """Return the length of the longest of Equinox's buffers that a loop writes to."""
+    inside = (each for jaxpr in compat.inner_jaxprs(loop) for each in all_equations(jaxpr))
+    return max((shape_of(each.outvars[0])[0] for each in inside if is_row_setter(each)), default=0)
 
 
 def _is_call_without_loop(eqn: JaxprEqn) -> bool:

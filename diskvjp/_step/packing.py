@@ -69,6 +69,6 @@ def with_packed_residuals(step: Staged, rebuild: Staged) -> tuple[Staged, Staged
 
 
 def _is_packed(aval: Any) -> bool:
-    """A stack of sharded arrays would be divided otherwise, and so travel between devices."""
+    """Return whether it is small and plain. On a mesh, a stack would be divided otherwise."""
     is_plain = jnp.issubdtype(aval.dtype, jnp.number) or aval.dtype == bool
-    return is_plain and size_bytes(aval) <= _MOST_BYTES and aval.sharding.mesh.size <= 1
+    return is_plain and size_bytes(aval) <= _MOST_BYTES and aval.sharding.mesh.empty

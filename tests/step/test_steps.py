@@ -23,6 +23,7 @@ import diskvjp
 from diskvjp._step.components import by_components
 from diskvjp._step.shifts import padding_slices
 from diskvjp._sweep import sweeps
+from diskvjp._tracing.interpreter import flattened
 from diskvjp._tracing.staged import stage
 
 MIB = 2**20
@@ -140,7 +141,10 @@ def test_short_vectors_give_the_same_sums_by_components(seed):
     [
         pytest.param(lambda v: v, id="returned"),
         pytest.param(lambda v: jnp.roll(v, 1, -1), id="rolled"),
-        pytest.param(lambda v: v.max(-1), id="another reduction"),
+        pytest.param(lambda v: v.prod(-1), id="another reduction"),
+        pytest.param(lambda v: jnp.sqrt(v.sum(-1)).min(), id="the nearest"),
+        pytest.param(lambda v: v.sum(-1) == jnp.arange(2048.0), id="an equal one"),
+        pytest.param(lambda v: lax.cond(True, jnp.min, jnp.sum, v.sum(-1)), id="in a branch"),
         pytest.param(lambda v: lax.reduce_sum(v.astype(jnp.bfloat16), [1]), id="a half sum"),
         pytest.param(lambda v: lax.broadcast_in_dim(v, (2048, 3, 3), [0, 1]).sum(0), id="moved"),
         pytest.param(lambda v: lax.broadcast_in_dim(v, (3, 2048, 3), [1, 0]).sum(0), id="turned"),
@@ -148,7 +152,16 @@ def test_short_vectors_give_the_same_sums_by_components(seed):
 )
 def test_vectors_that_are_needed_whole_stay_whole(use):
     step = stage(lambda x: ((v := x * x).sum(-1), use(v)), jax.typeof(np.ones((2048, 3), "f")))
+    step = flattened(step)
     assert by_components(step) is step
+
+
+def test_a_sum_of_negative_zeros_is_positive_by_components():
+    function, flat = lambda x: jnp.arctan2((-1 * x).sum(-1), -1), jnp.zeros((2048, 3))
+    step = stage(function, jax.typeof(flat))
+    split = by_components(step)
+    assert split is not step
+    assert_same_bits(jax.jit(split)(flat), jax.jit(function)(flat))
 
 
 @pytest.mark.either_strategy
