@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -193,6 +193,19 @@ class ForwardMode(Reference):
     def tolerance(self) -> float:
         return self.precision.forward_tolerance
 
+    @functools.cached_property
+    def value(self) -> float:
+        return self._at_rest[0]
+
+    @property
+    def has_slopes(self) -> bool:
+        """A tangent of 0 times an infinite derivative is NaN, which reverse mode may never meet."""
+        return math.isfinite(self._at_rest[1]) or not math.isfinite(self.value)
+
+    @functools.cached_property
+    def _at_rest(self) -> tuple[float, float]:
+        return self._run(self.point, [np.zeros_like(x) for x in self.point])
+
     def value_at(self, point: Arrays) -> float:
         return self._run(point, [np.zeros_like(x) for x in point])[0]
 
@@ -211,12 +224,15 @@ class ForwardMode(Reference):
         return float(value), float(slope)
 
 
+@dataclasses.dataclass
 class Differences(Reference):
     """The Taylor test: central differences with ever shorter steps approach the gradient's slope.
 
     A long step errs by the loss's curvature, and a short one by its rounding. Richardson's
     extrapolation takes out the first error's leading term, and the step is then found by trial.
     """
+
+    run: Callable[[Arrays], Any]
 
     name = "differences (Taylor test)"
 
@@ -225,7 +241,7 @@ class Differences(Reference):
         return self.precision.difference_tolerance
 
     def value_at(self, point: Arrays) -> float:
-        return float(self.compiled(list(point), self.loss.data))
+        return float(self.run(point))
 
     def slope(self, gradient: Arrays, direction: Arrays, size: float, allowed: float) -> Slope:
         claimed, slopes = dot(gradient, direction), []
@@ -270,7 +286,11 @@ def reference_for(loss: Loss) -> Reference:
     with as_plain_jax(True):
         plain = _compiled(loss)
     # Plain JAX stacks a whole trajectory where `offload` would reduce it frame by frame.
-    return plain if plain.fits() else _compiled(loss)
+    reference = plain if plain.fits() else _compiled(loss)
+    if isinstance(reference, ForwardMode) and not reference.has_slopes:
+        # Its values are sound, and another program would take as long again to compile.
+        return Differences(loss, reference.function, reference.compiled, reference.value_at)
+    return reference
 
 
 def _compiled(loss: Loss) -> Reference:
@@ -285,5 +305,6 @@ def _compiled(loss: Loss) -> Reference:
     try:
         lowered = jax.jit(value_and_slope).lower(loss.primals, loss.primals, loss.data)
     except (TypeError, NotImplementedError):  # A custom_vjp has no forward mode.
-        return Differences(loss, function, jax.jit(value).lower(loss.primals, loss.data).compile())
+        compiled = jax.jit(value).lower(loss.primals, loss.data).compile()
+        return Differences(loss, function, compiled, lambda point: compiled(list(point), loss.data))
     return ForwardMode(loss, function, lowered.compile())

@@ -80,8 +80,8 @@ def verify(fun: Callable[..., Any], *args: Any, argnums: int | Sequence[int] = 0
     """Check `jax.value_and_grad(fun)(*args)` against `fun` as plain JAX runs it.
 
     It takes one jitted gradient, and compares its products with three seeded random directions:
-    with forward mode (the adjoint test) or, if a `custom_vjp` rules that out, with differences (the
-    Taylor test). The reference keeps no residuals, so this works at a problem's full size. The
+    with forward mode (the adjoint test) or, if that is ruled out or gives NaN, with differences
+    (the Taylor test). The reference keeps no residuals, so this works at a problem's full size. The
     tolerance follows the narrowest float in the program, the method and any lossy option.
 
     Args:

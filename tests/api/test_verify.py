@@ -169,6 +169,16 @@ class TestNoFalseAlarm:
         assert report.tolerance <= 1e-3 if dtype == "float64" else report.tolerance >= 0.02
 
 
+def test_differences_take_over_where_only_forward_mode_is_nan(disk_scan, store, skew_sweeps):
+    loss = lambda rate: jnp.sqrt(jnp.pad(relax(disk_scan, rate)[-1], 1)).mean()
+    assert jnp.isnan(jax.jvp(loss, (0.9,), (1.0,))[1])
+    with uses(store):
+        report = diskvjp.verify(loss, 0.9)
+    assert report.ok and report.method == "differences (Taylor test), in plain JAX"
+    skew_sweeps(1.05)
+    assert not diskvjp.verify(lambda rate: loss(rate), 0.9).ok
+
+
 def test_chaos_proves_nothing():
     step = lambda rate: lambda u, _: (rate * u * (1 - u), None)
     loss = lambda rate: lax.scan(step(with_backward(lambda g: g)(rate)), 0.3, None, 80)[0]
