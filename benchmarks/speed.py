@@ -29,7 +29,7 @@ from .gradients import (
     plan_for,
     temporary_bytes,
 )
-from .measure import MIB, MOST_COMPILE_RATIO, Row, ask, check_gradients, start, target
+from .measure import MIB, Row, ask, check_gradients, start, target
 from .suites import Bench
 from .workloads import Workload
 
@@ -46,16 +46,17 @@ TARGETS = {
     "elastic": Target(300, 5.5, 0.3),
     "staggered": Target(300, 4.5, 0.7),
     "shallow": Target(200, 3.6, 0.3),
-    "flow": Target(400, 3.6, 1.05),
-    "lstm": Target(1000, 4.6, 1.0),
-    "particles": Target(300, 3.6, 1.0),
-    "implicit": Target(200, None, 1.1),
+    "flow": Target(400, 3.6, 1.0),
+    "lstm": Target(1000, 4.6, 0.95),
+    "particles": Target(300, 3.6, 0.9),
+    "implicit": Target(200, None, 1.0),
     "tiny": Target(262_144, None, 1.33),
 }
 PEERS = ("lax.scan", "per-step checkpoint", "nested checkpoint", "Equinox")
 UNCACHED = "diskvjp, no page cache"
 _OUT_OF_THE_RACE = 1.5  # Times the fastest peer. Single timings vary by about 15%.
 _LEAST_TURN_SECONDS = 0.3
+_MOST_COMPILE_RATIO, _MOST_MEDIAN_COMPILE_RATIO = 2, 1.5
 
 
 @dataclasses.dataclass
@@ -208,11 +209,13 @@ def _print_summary(rows: dict[str, Row]) -> None:
             _beside(seconds["diskvjp"] / seconds[fastest], TARGETS[model].fastest_peer),
             _beside(seconds[UNCACHED] / seconds[fastest], None),
             fastest,
-            _beside(row["compile_ratio"], MOST_COMPILE_RATIO),
+            _beside(row["compile_ratio"], _MOST_COMPILE_RATIO),
             _beside(row["budgeted_bytes"] / MIB, row["budget_bytes"] / MIB),
         ]
         print(f"| {' | '.join(cells)} |")
     print()
+    median = statistics.median(row["compile_ratio"] for row in rows.values())
+    target("compile time / lax.scan's, in the median", median, _MOST_MEDIAN_COMPILE_RATIO)
     if "Deepwave" in (wave := rows.get("wave", {}).get("methods", {})):
         target(
             "time of diskvjp / Deepwave",

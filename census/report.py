@@ -10,6 +10,7 @@ from .catalog import CASES, Race, Row
 MOST_ERROR = 1e-3
 MOST_GROWTH = 1.3
 MOST_MISESTIMATE = 0.2
+MOST_TIME_RATIO = 1.5
 
 _mib = lambda size: f"{size / 2**20:,.1f}"
 
@@ -75,6 +76,10 @@ def _length_misses(row: Row) -> Iterator[str]:
             yield from _gradient_misses(length)
         if not abs(length["explained_share"] - 1) <= MOST_MISESTIMATE:
             yield f"`explain` gives {length['explained_share']:.2f} of XLA's memory"
+    if "plain_seconds" in long and CASES[row["name"]].reversible:
+        ratio = long["wrapped_seconds"] / long["plain_seconds"]
+        if not ratio <= MOST_TIME_RATIO:
+            yield f"`offload` takes {ratio:.2f} of plain JAX's time"
     yield from (f"grows: {array}" for array in long["growing"])
 
 
