@@ -204,10 +204,10 @@ class ForwardMode(Reference):
 
     @functools.cached_property
     def _at_rest(self) -> tuple[float, float]:
-        return self._run(self.point, [np.zeros_like(x) for x in self.point])
+        return self._run_still(self.point)
 
     def value_at(self, point: Arrays) -> float:
-        return self._run(point, [np.zeros_like(x) for x in point])[0]
+        return self._run_still(point)[0]
 
     def slope(self, gradient: Arrays, direction: Arrays, size: float, allowed: float) -> Slope:
         tangents = self._rounded(direction)
@@ -218,6 +218,9 @@ class ForwardMode(Reference):
         return slope._replace(
             doubt=doubt_from(slope.found, [self._run(*each)[1] for each in pairs])
         )
+
+    def _run_still(self, point: Arrays) -> tuple[float, float]:
+        return self._run(point, [np.zeros_like(x) for x in point])
 
     def _run(self, point: Arrays, tangents: Arrays) -> tuple[float, float]:
         value, slope = self.compiled(list(point), list(tangents), self.loss.data)

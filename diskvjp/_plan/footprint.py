@@ -20,14 +20,13 @@ from .._step.undo import undo_step
 from .._tracing import compat
 from .._tracing.graph import downstream, producers
 from .._tracing.jaxprs import inner_jaxprs, op_of, variables
-from .._tracing.primitives import FUSIBLE, MOVES, READ_IN_PLACE
+from .._tracing.primitives import FUSIBLE, MOVES, READ_IN_PLACE, SAME_BUFFER
 from .._tracing.staged import Staged, memoized
 from .._tracing.trees import drop, shapes_of, size_bytes
 
 _logger = logging.getLogger("diskvjp")
 
 _COUNTERS_BYTES = 2048
-_SAME_BUFFER = "copy", "name", "stop_gradient"
 # XLA is asked if the bound is above this share of the budget.
 _SHARE_THAT_MATTERS = 0.25
 
@@ -85,7 +84,7 @@ def _ask_xla(step: Staged) -> int | None:
 
 def _new_results(jaxpr: Jaxpr) -> set[Var]:
     """Return the results that take memory. A mere `copy` of an argument is that same buffer."""
-    computed = producers(eqn for eqn in jaxpr.eqns if eqn.primitive.name not in _SAME_BUFFER)
+    computed = producers(eqn for eqn in jaxpr.eqns if eqn.primitive.name not in SAME_BUFFER)
     return downstream(jaxpr.eqns, computed).intersection(variables(jaxpr.outvars))
 
 

@@ -115,13 +115,13 @@ class Restructuring:
             return False
         inside = (each for jaxpr in compat.inner_jaxprs(eqn) for each in jaxpr.eqns)
         loops = list(filter(is_equinox_while, inside))
-        if any(map(obstacle_to, loops)):
-            return False
         if has_stream or not self.in_loop:
-            return True
-        if self.in_equinox:
-            return any(_most_saves(loop) > _MOST_SAVES for loop in loops)
-        return 4 * _EQUINOX_CHECKPOINTS * inexact_bytes(eqn.outvars) > self.budget_bytes
+            pays = True
+        elif self.in_equinox:
+            pays = any(_most_saves(loop) > _MOST_SAVES for loop in loops)
+        else:
+            pays = 4 * _EQUINOX_CHECKPOINTS * inexact_bytes(eqn.outvars) > self.budget_bytes
+        return pays and not any(map(obstacle_to, loops))
 
     def _changes_inside(self, eqn: JaxprEqn) -> bool:
         if not self._holds_work(eqn) or stops_by_lane(eqn):

@@ -23,7 +23,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var
 from .._tracing import compat
 from .._tracing.graph import downstream, fixpoint, producers, upstream
 from .._tracing.interpreter import retrace
-from .._tracing.jaxprs import inner_jaxprs, op_of, variables
+from .._tracing.jaxprs import all_equations, inner_jaxprs, op_of, variables
 from .._tracing.primitives import ELEMENTWISE, SELECTIONS
 from .._tracing.staged import Staged
 from .repeated_work import FEWEST_ELEMENTS
@@ -145,8 +145,12 @@ def _may_seek_by_value(eqn: JaxprEqn) -> bool:
 
     XLA computes a sum once. Additions it may compute again for each reader, and round otherwise.
     """
+    inside = (each for jaxpr in inner_jaxprs(eqn) for each in all_equations(jaxpr))
+    return _seeks_by_value(eqn) or any(map(_seeks_by_value, inside))
+
+
+def _seeks_by_value(eqn: JaxprEqn) -> bool:
     if eqn.primitive.name in ("eq", "ne"):
         return len(variables(eqn.invars)) == 2
-    inside = (each for jaxpr in inner_jaxprs(eqn) for each in jaxpr.eqns)
     is_opaque = op_of(eqn) is not None
-    return eqn.primitive.name in SELECTIONS or is_opaque or any(map(_may_seek_by_value, inside))
+    return eqn.primitive.name in SELECTIONS or is_opaque

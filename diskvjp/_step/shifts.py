@@ -36,8 +36,7 @@ class _Padded(NamedTuple):
 
 def concatenating_pads(step: Staged) -> Staged:
     """Return the step, which has no calls left in it. The pads are left as dead code."""
-    has_pads = any(eqn.primitive.name == "pad" for eqn in step.jaxpr.eqns)
-    return retrace_marking(step, _concatenating) if has_pads else step
+    return retrace_marking(step, _concatenating, needs={"pad"})
 
 
 def _concatenating(eqn: JaxprEqn, args: list[Any], marks: list[Any]) -> list[Any]:
@@ -74,7 +73,7 @@ def padding_slices(step: Staged) -> Staged:
         results = compat.bind(eqn, args)
         return [Marked(results[0], (eqn, args))] if split.intersection(eqn.outvars) else results
 
-    return retrace_marking(step, rule).without_dead_code() if split else step
+    return retrace_marking(step, rule, needs={"pad"}).without_dead_code() if split else step
 
 
 def _splits(pad: JaxprEqn, readers: list[JaxprEqn]) -> bool:

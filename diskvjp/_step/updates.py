@@ -21,13 +21,11 @@ from .._tracing.trees import is_float
 
 # An update is small if the array that it goes into is this many times larger.
 _SMALL = 8
-_UPDATES = "pad", "dynamic_update_slice", "scatter-add"
 
 
 def updating_in_place(step: Staged) -> Staged:
     """Return the step, which has no calls left in it. The dense arrays are left as dead code."""
-    has_updates = any(eqn.primitive.name in _UPDATES for eqn in step.jaxpr.eqns)
-    return retrace_marking(step, _rule) if has_updates else step
+    return retrace_marking(step, _rule, needs={"pad", "dynamic_update_slice", "scatter-add"})
 
 
 def _rule(eqn: JaxprEqn, args: list[Any], marks: list[Any]) -> list[Any]:

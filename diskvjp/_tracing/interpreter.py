@@ -1,7 +1,7 @@
 """Traces a function again, equation by equation, so that a pass can change some on the way."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -71,8 +71,15 @@ class Marked(NamedTuple):
     mark: Any
 
 
-def retrace_marking(function: Staged, rule: Callable[..., Sequence[Any]]) -> Staged:
-    """As `retrace`, for a `rule(eqn, args, marks)` whose results may be `Marked`."""
+def retrace_marking(
+    function: Staged, rule: Callable[..., Sequence[Any]], needs: Container[str]
+) -> Staged:
+    """As `retrace`, for a `rule(eqn, args, marks)` whose results may be `Marked`.
+
+    A function with none of the primitives that the rule `needs` is not traced again.
+    """
+    if not any(eqn.primitive.name in needs for eqn in function.jaxpr.eqns):
+        return function
 
     def run(*args: Tree) -> Tree:
         values, marks = Values.at_start(function, args), dict[Var, Any]()

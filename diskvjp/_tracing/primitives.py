@@ -14,9 +14,10 @@ ELEMENTWISE = frozenset(
 )
 """Each element of the result depends on the same element of each operand, or on a scalar."""
 
-IDENTITIES = frozenset(
-    ["copy", "name", "stop_gradient", "pvary", "diskvjp_retype", "diskvjp_rounded", "sampled"]
-)
+SAME_BUFFER = frozenset(["copy", "name", "stop_gradient"])
+"""XLA gives their result no memory of its own."""
+
+IDENTITIES = SAME_BUFFER | frozenset(["pvary", "diskvjp_retype", "diskvjp_rounded", "sampled"])
 
 MOVES = IDENTITIES | frozenset(
     """
