@@ -9,6 +9,7 @@ from .._bridge.lossy import LOSSY
 from .._loop.adjoint import Taped
 from .._loop.loop import Inputs, Loop
 from .._tracing import compat, jaxprs
+from .._tracing.barriers import with_barriers
 from .._tracing.cost import count_work
 from .._tracing.graph import fixpoint, producers
 from .._tracing.jaxprs import forwarded_inputs, variables
@@ -25,6 +26,7 @@ from .._tracing.trees import (
     nothing_of,
     size_bytes,
 )
+from .exact import exact_values
 from .packing import with_packed_residuals
 from .residuals import rebuilding, values_to_store
 from .rounding import NEGATIVE_ZERO, fenced
@@ -50,6 +52,7 @@ class Parts:
         rebuild: From `step`'s constants, `xs` and the stored values to the residuals.
         needed: The leaves of the carry that stored values depend on, in this step or later.
         uncut_types: What `lax.scan` would stack for each step.
+        has_exact: Some values must have the same bits in both sweeps, and `hoist` may make them.
     """
 
     windows: Windows
@@ -59,6 +62,7 @@ class Parts:
     rebuild: Staged
     needed: Mask
     uncut_types: Tree
+    has_exact: bool
 
     @property
     def carry_types(self) -> Tree:
@@ -86,7 +90,8 @@ class Parts:
 def take_apart(loop: Loop) -> Parts:
     windows = windows_of(loop)
     fixed = _fixed_inputs(windows.step)
-    hoist, whole, constant = _hoist(windows.step, fixed)
+    exact = exact_values(windows.step, loop)
+    hoist, whole, constant = _hoist(with_barriers(windows.step, exact), fixed)
     jaxpr, (types,) = whole.jaxpr, whole.in_types
     inputs = jax.tree.unflatten(jax.tree.structure(types), jaxpr.invars)
     outputs = jax.tree.unflatten(jax.tree.structure(whole.out_types), jaxpr.outvars)
@@ -121,7 +126,8 @@ def take_apart(loop: Loop) -> Parts:
     if not is_lossy:  # A codec scales each array by itself, and a stack mixes unlike magnitudes.
         step, rebuild = with_packed_residuals(step, rebuild)
     step = fenced(step, carry_flags(step, needed))
-    return Parts(windows, fixed, hoist, step, rebuild, needed, tuple(var.aval for var in uncut))
+    uncut_types = tuple(var.aval for var in uncut)
+    return Parts(windows, fixed, hoist, step, rebuild, needed, uncut_types, bool(exact))
 
 
 @memoized

@@ -11,7 +11,7 @@ from .._bridge.shards import Shards
 from .._loop.loop import Inputs
 from .._planner import Plan
 from .._step.parts import Parts
-from .._step.rounding import opaque_scalars
+from .._step.rounding import opaque_scalars, reproduced
 from .._tracing.staged import Staged
 from .._tracing.trees import Tree, get_row, stacked_types, zeros
 from .drift import Check
@@ -59,7 +59,8 @@ class Strategy(abc.ABC):
     @staticmethod
     def hoisted(parts: Parts, fixed: Inputs) -> Tree:
         """Return the steps' constants, from the inputs that no step changes."""
-        return opaque_scalars(parts.hoist(fixed))
+        consts = reproduced(parts.hoist, fixed) if parts.has_exact else parts.hoist(fixed)
+        return opaque_scalars(consts)
 
     @abc.abstractmethod
     def record_type(self, shards: Shards) -> RecordType: ...

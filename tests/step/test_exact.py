@@ -1,0 +1,74 @@
+"""What the backward step seeks by value, or runs a loop from, has the forward step's own bits."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import pytest
+from checks import assert_close, counting, uses
+from jax import lax
+
+import diskvjp
+
+# Only with these does XLA join a product and a sum, and so round a repeat otherwise.
+optimised = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 3})
+FIELD = jax.random.uniform(jax.random.key(0), (64, 64))
+
+
+@jax.custom_vjp
+def peak(x):
+    return x.max(-1, keepdims=True)
+
+
+peak.defvjp(lambda x: (peak(x), (x, peak(x))), lambda both, g: (g * (both[0] == both[1]),))
+
+
+def checkpointed_peak(x):
+    pick = jax.checkpoint(lambda x, top: jnp.where(x == top, x, 0).sum(-1, keepdims=True))
+    return pick(x, lax.stop_gradient(x.max(-1, keepdims=True)))
+
+
+def loss(scan, reading, u):
+    def step(u, _):
+        x = 1.1 * u + 0.37 * u * u
+        return 0.6 * u + 0.1 * jnp.tanh(reading(x) + u * x), None
+
+    return (scan(step, u, None, 6)[0] ** 2).sum()
+
+
+def disk_scan(store, strategy, segment_length=2):
+    options = {"store": store, "strategy": strategy, "segment_length": segment_length}
+    return functools.partial(diskvjp.scan_with_disk_residuals, **options)
+
+
+@pytest.mark.parametrize("reading", [peak, checkpointed_peak], ids=["custom_vjp", "checkpoint"])
+def test_a_rule_finds_the_maximum_by_its_value(reading, store, strategy):
+    gradient = lambda scan: optimised(jax.grad(functools.partial(loss, scan, reading)))(FIELD)
+    with uses(store):
+        found = jax.block_until_ready(gradient(disk_scan(store, strategy)))
+    assert_close(found, gradient(lax.scan))
+
+
+def test_a_chaotic_inner_loop_runs_again_from_the_constants_that_it_had(store):
+    """Any drift is a warning, and so an error here."""
+    inner = disk_scan(store, "carries", 60)
+
+    def total(u):
+        def step(u, _):
+            rate = 3.8 + 0.011 * jnp.sin(u) + 0.013 * u * u
+            more = 0.001 * (1.1 * u + 1.7 * rate)
+            x = inner(lambda x, _: (rate * x * (1 - x) + more * x, None), u, None, 60)[0]
+            return 0.5 * u + 0.3 * x, None
+
+        return disk_scan(store, "carries")(step, u, None, 2)[0].sum()
+
+    with uses(store):
+        assert jnp.isfinite(optimised(jax.grad(total))(0.1 + 0.8 * FIELD)).all()
+
+
+@pytest.mark.parametrize(("reading", "arrays"), [(jax.checkpoint(jnp.sin), 1), (peak, 2)])
+def test_plain_arithmetic_is_still_computed_again(reading, arrays, store):
+    gradient = functools.partial(loss, disk_scan(store, "residuals"), reading)
+    with counting(store) as counts:
+        jax.block_until_ready(jax.grad(gradient)(FIELD))
+    assert counts.bytes_written // (6 * FIELD.nbytes) == arrays
