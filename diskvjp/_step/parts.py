@@ -13,7 +13,7 @@ from .._tracing.barriers import with_barriers
 from .._tracing.cost import count_work
 from .._tracing.graph import fixpoint, producers
 from .._tracing.jaxprs import forwarded_inputs, variables
-from .._tracing.staged import Staged, memoized
+from .._tracing.staged import Staged, memoized, stage
 from .._tracing.trees import (
     Mask,
     Tree,
@@ -29,7 +29,7 @@ from .._tracing.trees import (
 from .exact import exact_values
 from .packing import with_packed_residuals
 from .residuals import rebuilding, values_to_store
-from .rounding import NEGATIVE_ZERO, fenced
+from .rounding import fenced, negative_zero
 from .tuning import tuned
 from .windows import Windows, windows_of
 
@@ -47,7 +47,7 @@ class Parts:
     Attributes:
         windows: What moves the frames of streams, which are among `step`'s `xs` and `ys`.
         fixed: The inputs that no step changes: the constants, and what the carry passes through.
-        hoist: From those to `step`'s constants. The last is `NEGATIVE_ZERO`, for `rounding`.
+        hoist: From those to `step`'s constants. The last is `negative_zero()`, for `rounding`.
         step: The rest of the step. In the place of residuals it returns what must be stored.
         rebuild: From `step`'s constants, `xs` and the stored values to the residuals.
         needed: The leaves of the carry that stored values depend on, in this step or later.
@@ -198,10 +198,10 @@ def _hoist(step: Staged, fixed: Inputs) -> tuple[Staged, Staged, set[Var]]:
     shared = tuple(var for var in read if var in constant and var not in made)
 
     types = lambda tree: jax.tree.map(lambda var: var.aval, tree)
-    zero = Var(jax.typeof(NEGATIVE_ZERO))
-    shared = *shared, zero
-    once = jaxprs.part_of(jaxpr, given, shared, early, [*jaxpr.constvars, zero])
-    hoist = Staged(once, (*step.consts, NEGATIVE_ZERO), (keep(in_types, fixed),), types(shared))
+    zero = stage(negative_zero).jaxpr
+    shared = *shared, *zero.outvars
+    once = jaxprs.part_of(jaxpr, given, shared, [*early, *zero.eqns])
+    hoist = Staged(once, step.consts, (keep(in_types, fixed),), types(shared))
     inputs = inputs._replace(consts=shared)
     rest = jaxprs.part_of(jaxpr, jax.tree.leaves(inputs), jax.tree.leaves(outputs), late[::-1], ())
     return hoist.without_dead_code(), Staged(rest, (), (types(inputs),), types(outputs)), constant

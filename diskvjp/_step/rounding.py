@@ -45,8 +45,6 @@ from .._tracing.primitives import ELEMENTWISE, MOVES
 from .._tracing.staged import Staged, stage
 from .._tracing.trees import Tree, is_float
 
-NEGATIVE_ZERO = np.float32(-0.0)
-
 _STEP_FUNCTIONS = ("floor", "ceil", "round", "sign", "rem")
 _NO_PRODUCTS = frozenset(
     """
@@ -55,6 +53,8 @@ _NO_PRODUCTS = frozenset(
 )
 # These cannot be contracted with a product that they read. Anything else may hold or lead to a sum.
 _NO_SUMS = ("mul", "div", "square", "integer_pow", "sqrt", "rsqrt", "optimization_barrier")
+# XLA also turns a matrix product round, or joins two sums, if nothing else reads the first result.
+_RESHAPED_BY_READERS = ELEMENTWISE | {"dot_general", "conv_general_dilated", "reduce_sum"}
 
 
 def decides(eqn: JaxprEqn) -> bool:
@@ -63,6 +63,15 @@ def decides(eqn: JaxprEqn) -> bool:
         return False
     jumps = eqn.primitive.name in _STEP_FUNCTIONS or not all(map(_is_float, eqn.outvars))
     return jumps and any(map(_is_float, eqn.invars))
+
+
+def negative_zero() -> jax.Array:
+    """Return a -0.0 that no compiler can see.
+
+    Older XLA drops a barrier before it makes a small loop one kernel, and LLVM then folds a
+    constant that stood behind it. The result of an operation is still computed at run time.
+    """
+    return lax.neg(lax.optimization_barrier(np.float32(0)))
 
 
 def opaque_scalars(tree: Tree) -> Tree:
@@ -77,7 +86,7 @@ def reproduced(function: Staged, *args: Tree) -> Tree:
     One program may know the arguments as constants, and XLA folds those with other arithmetic.
     """
     hidden = jax.tree.map(lambda x: lax.optimization_barrier(x) if is_float(x) else x, args)
-    rounding = Reproducible(lax.optimization_barrier(NEGATIVE_ZERO), never)
+    rounding = Reproducible(negative_zero(), never)
     return rounding.run(function, hidden, [True] * len(function.jaxpr.outvars))
 
 
@@ -92,7 +101,7 @@ class Reproducible:
     """Runs a function so that it gives the same bits in any sweep, in its loops and branches too.
 
     Attributes:
-        zero: `NEGATIVE_ZERO`, from outside the sweep.
+        zero: `negative_zero()`, from outside the sweep.
         is_recorded: Says which equations are not recomputed. What only they read is left alone.
     """
 
@@ -199,7 +208,7 @@ def _rounded(read: Iterable[Any], makers: dict[Var, JaxprEqn]) -> set[Var]:
         eqn = makers[var]
         if eqn.primitive.name in MOVES:  # A move does not round, but what it moves may.
             waiting += variables(eqn.invars)
-        elif eqn.primitive.name in ELEMENTWISE and any(map(_is_float, (*eqn.invars, var))):
+        elif eqn.primitive.name in _RESHAPED_BY_READERS and any(map(_is_float, (*eqn.invars, var))):
             found.add(var)
     return found
 
@@ -215,13 +224,21 @@ def _products(jaxpr: Jaxpr, spine: set[Var]) -> set[Var]:
 def _may_end_in_a_product(eqn: JaxprEqn) -> bool:
     """XLA divides by multiplying with a reciprocal, and writes out functions such as `exp`."""
     name, aval = eqn.primitive.name, eqn.outvars[0].aval
-    if name not in ELEMENTWISE or not _is_float(eqn.outvars[0]):
+    if not (name in ELEMENTWISE or _is_an_outer_product(eqn)) or not _is_float(eqn.outvars[0]):
         return False
     if aval.sharding.spec.unreduced:  # type: ignore[attr-defined]
         return False
     if name == "mul":
         return not any(map(_is_power_of_two, eqn.invars))
     return name not in _NO_PRODUCTS
+
+
+def _is_an_outer_product(eqn: JaxprEqn) -> bool:
+    """Return whether it is a `dot_general` with one term in each sum, which XLA makes a `mul`."""
+    if eqn.primitive.name != "dot_general":
+        return False
+    (summed, _), _ = eqn.params["dimension_numbers"]
+    return all(eqn.invars[0].aval.shape[axis] == 1 for axis in summed)  # type: ignore[attr-defined]
 
 
 def _is_power_of_two(atom: Any) -> bool:
