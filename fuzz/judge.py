@@ -5,6 +5,7 @@ for this program; then it is counted as `reference failed`, with the reason.
 """
 
 import contextlib
+import logging
 import re
 import traceback
 import warnings
@@ -20,12 +21,19 @@ import diskvjp
 from diskvjp._errors import PassFailedWarning
 from diskvjp._rewrite import restructure
 from diskvjp._step import components, packing
+from diskvjp._tracing import compat
 
-from . import callers, loops, sides, solvers, stacks, streams, trajectories
+from . import callers, loops, rounding, sides, solvers, stacks, streams, trajectories
 from .drawing import Program, words
 from .rules import FORWARD_RULES, SURROGATES
 
-FAMILIES = {"loops": loops, "trajectories": trajectories, "solvers": solvers, "streams": streams}
+FAMILIES = {
+    "loops": loops,
+    "trajectories": trajectories,
+    "solvers": solvers,
+    "streams": streams,
+    "rounding": rounding,
+}
 VERDICTS = ("right", "refused", "reference failed", "wrong", "error")
 
 # An entry may be off by this share of itself, plus a tenth of this share of its array's largest.
@@ -50,7 +58,7 @@ class Outcome(NamedTuple):
 
 def judge(program: Program) -> Outcome:
     recording = warnings.catch_warnings(record=True, action="always")
-    with jax.enable_x64(program["x64"]), _thresholds(program), recording as caught:
+    with jax.enable_x64(program["x64"]), _thresholds(program), _bits(program), recording as caught:
         if _scan_forgets_rules(program):
             return Outcome("reference failed", "this JAX's scan forgets custom_jvp rules")
         try:
@@ -76,6 +84,25 @@ def _thresholds(program: Program) -> Iterator[None]:
             stack.enter_context(mock.patch.object(components, "FEWEST_ELEMENTS", 2))
             stack.enter_context(mock.patch.object(packing, "_FEWEST_SPARED", 1))
             stack.enter_context(mock.patch.object(restructure, "_MOST_SAVES", 0))
+        yield
+
+
+class _WarnsOfBits(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if "not bit for bit" in (message := record.getMessage()):
+            warnings.warn(f"diskvjp: {message}", RuntimeWarning, stacklevel=1)
+
+
+@contextlib.contextmanager
+def _bits(program: Program) -> Iterator[None]:
+    """One bit of a recomputed state counts as drift, where XLA keeps the barriers against it."""
+    logger, handler = logging.getLogger("diskvjp"), _WarnsOfBits()
+    with contextlib.ExitStack() as stack:
+        if program["family"] == "rounding" and compat.barriers_stop_fusion():
+            stack.callback(logger.setLevel, logger.level)
+            stack.callback(logger.removeHandler, handler)
+            logger.setLevel(logging.DEBUG)
+            logger.addHandler(handler)
         yield
 
 

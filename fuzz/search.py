@@ -27,6 +27,7 @@ _SETTINGS = hypothesis.settings(
 # A solver's program costs as much as six of the others.
 _SEEDS_PER_SOLVER = 41
 _SEEDS_PER_STREAM = 7
+_SEEDS_PER_ROUNDING = 13
 _SEEDS_PER_LOWERING = 3
 
 
@@ -35,6 +36,8 @@ def family_of(seed: int) -> str:
         return "solvers"
     if seed % _SEEDS_PER_STREAM == _SEEDS_PER_STREAM - 1:
         return "streams"
+    if seed % _SEEDS_PER_ROUNDING == _SEEDS_PER_ROUNDING - 1:
+        return "rounding"
     return "trajectories" if seed % 2 else "loops"
 
 

@@ -1,0 +1,126 @@
+"""The family `rounding`: steps in which one bit matters, compiled with all of XLA's optimisations.
+
+Each sweep reads other values of a step, and XLA simplifies and fuses by who reads what. So these
+steps are chains of what it likes to rewrite, with one value in the middle as a stacked output. Some
+operations seek a value by equality, which fails outright if a residual has rounded otherwise.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from hypothesis import strategies as st
+from jax import lax
+from jax.scipy.linalg import cho_factor, cho_solve
+
+from .drawing import Program, one_in, options, weighted
+from .sides import Side
+from .stacks import Args, pattern
+
+Array = jax.Array
+
+_LENGTH = 6
+_CHAIN = 6
+
+
+@jax.custom_vjp
+def _peak_by_rule(x: Array) -> Array:
+    return x.max()
+
+
+_peak_by_rule.defvjp(lambda x: (x.max(), (x, x.max())), lambda both, g: (g * jnp.equal(*both),))
+
+
+def _peak_in_a_checkpoint(x: Array) -> Array:
+    pick = jax.checkpoint(lambda x, top: jnp.where(x == top, x, 0).sum())
+    return pick(x, lax.stop_gradient(x.max()))
+
+
+def _seeking(peak: Callable) -> Callable:
+    """Plain JAX takes its own `max`, so that the reference relies on no such rule."""
+    return lambda side, a, b: b + (jnp.max if side.is_plain else peak)(0.7 * a + pattern(a) * b)
+
+
+def _bounded(x: Array) -> Array:
+    return x / (1 + x * x)
+
+
+def _fixed_matrix(like: Array) -> Array:
+    return pattern(np.zeros((like.size, like.size))) / like.size
+
+
+def _matrix(a: Array, b: Array) -> Array:
+    return jnp.outer(_bounded(a), _bounded(b)) / a.size + np.eye(a.size)
+
+
+def _relaxing(scan: Callable, a: Array, b: Array) -> Array:
+    """Its constant is cheap, so the backward step could compute that again."""
+    rate = 0.3 * a + 0.2 * a * b
+    return scan(lambda x, _: (0.6 * x + _bounded(rate * x), None), b, None, 3)[0]
+
+
+_OPERATIONS = {
+    "axpy": lambda side, a, b: 0.7 * a + 0.37 * b,
+    "product": lambda side, a, b: _bounded(a) * b,
+    "two divisions": lambda side, a, b: a / (2 + b * b) / (1 + b[0] ** 2),
+    "exponentials": lambda side, a, b: jnp.exp(-a * a) * jnp.exp(_bounded(b)),
+    "logarithms": lambda side, a, b: jnp.log(jnp.exp(_bounded(a))) + jnp.log(jnp.sqrt(1 + b * b)),
+    "powers": lambda side, a, b: (1 + a * a) ** -1.5 + b / jnp.sqrt(1 + a * a),
+    "softmax": lambda side, a, b: jax.nn.softmax(a) + 0.3 * b,
+    "inner product": lambda side, a, b: a + _bounded(a @ b / a.size),
+    "outer product": lambda side, a, b: (a[:, None] @ _bounded(b)[None, :1])[:, 0] + b,
+    "fixed matrix": lambda side, a, b: _fixed_matrix(a) @ a + b,
+    "matrix": lambda side, a, b: _matrix(a, b) @ a / 2 + b,
+    "two sums": lambda side, a, b: a + _bounded(_matrix(a, b).sum(0).sum() / a.size),
+    "norm": lambda side, a, b: a / (1 + jnp.linalg.norm(b)),
+    "solve": lambda side, a, b: jnp.linalg.solve(_matrix(a, b), a),
+    "cholesky": lambda side, a, b: cho_solve(cho_factor(_matrix(a, a)), b),
+    "cumsum": lambda side, a, b: jnp.cumsum(a * _bounded(b)) / a.size,
+    "convolve": lambda side, a, b: jnp.convolve(a, _bounded(b[:2]), "same") + b,
+    "fft": lambda side, a, b: jnp.fft.ifft(jnp.fft.fft(a) * jnp.exp(0.1j * b)).real,
+    "scatter": lambda side, a, b: a.at[np.array([1, 1])].add(0.3 * b[:2]),
+    "cond": lambda side, a, b: 0.3 * b + lax.cond(a[0] > 0.1, lambda: 0.7 * a, lambda: _bounded(b)),
+    "lax.scan": lambda side, a, b: _relaxing(lax.scan, a, b),
+    "inner scan": lambda side, a, b: _relaxing(side.scan, a, b),
+    "peak by a rule": _seeking(_peak_by_rule),
+    "peak in a checkpoint": _seeking(_peak_in_a_checkpoint),
+}
+
+
+def build(program: Program, side: Side, random: Callable) -> tuple[Callable, Args]:
+    def function(args: Args, settings: Any) -> Any:
+        def step(carry: tuple[Array, Array], _: None) -> Any:
+            values = [settings.gain * args["rate"] * carry[0], carry[1]]
+            for name, left, right in program["chain"]:
+                values.append(_OPERATIONS[name](side, values[left], values[right]))
+            new = 0.4 * carry[0] + 0.3 * jnp.sin(values[-1])
+            return (new, 0.3 * carry[1] + _bounded(values[-2])), values[program["output"]]
+
+        return list(side.scan(step, (args["start"], args["start"][::-1]), None, _LENGTH)), []
+
+    return function, {"rate": 0.8 + random(()) / 10, "start": random((program["size"],))}
+
+
+@st.composite
+def programs(draw: st.DrawFn) -> Program:
+    """Values 0 and 1 are the carry. Each operation reads the latest two, or an earlier one."""
+    names = st.sampled_from(list(_OPERATIONS))
+    chain = [
+        (draw(names), draw(st.integers(at, at + 1)), draw(st.integers(0, at + 1)))
+        for at in range(_CHAIN)
+    ]
+    lanes = [("vmap", ("start",))] if draw(one_in(3)) else []
+    recomputing = {"strategy": "carries", "segment_length": draw(st.sampled_from([2, 3, _LENGTH]))}
+    return {
+        "family": "rounding",
+        "length": _LENGTH,
+        "size": draw(weighted({25: 3, 3: 2, 70: 1})),
+        "chain": chain,
+        "output": draw(st.integers(0, _CHAIN + 1)),
+        "stack": [*lanes, ("value_and_grad", ("rate", "start"))],
+        "caller": ("optimised",),
+        "options": draw(options(_LENGTH)) if draw(one_in(4)) else recomputing,
+        "x64": draw(st.booleans()),
+    }
