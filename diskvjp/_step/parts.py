@@ -29,7 +29,7 @@ from .._tracing.trees import (
 from .exact import exact_values
 from .packing import with_packed_residuals
 from .residuals import rebuilding, values_to_store
-from .rounding import fenced, negative_zero
+from .rounding import fenced, negative_zero, rounding_alike
 from .tuning import tuned
 from .windows import Windows, windows_of
 
@@ -123,6 +123,7 @@ def take_apart(loop: Loop) -> Parts:
         (types.consts, types.xs, stored_types),
         whole.out_types.residuals,
     )
+    step, rebuild = rounding_alike(step, rebuild)
     if not is_lossy:  # A codec scales each array by itself, and a stack mixes unlike magnitudes.
         step, rebuild = with_packed_residuals(step, rebuild)
     step = fenced(step, carry_flags(step, needed))

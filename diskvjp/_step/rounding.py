@@ -13,6 +13,10 @@ depends on, and two things keep it the same.
   product. That changes no number, and contracted or not, the product is rounded before its sum. It
   costs one operation, where `_rewrite/rounded.py`, which has no such constant, needs three.
 
+The backward step computes most residuals again (`residuals.py`), so the products on their way are
+rounded too, in both steps. Or in `exp(rate * x - peak)`, with a stored `peak`, the largest element
+would not cancel, and a softmax of large numbers would have a gradient that is far off.
+
 A value that is tested for equality gets a barrier too. The derivative of a maximum finds it so, and
 is NaN if XLA has computed the elements twice, with different rounding.
 """
@@ -96,6 +100,25 @@ def fenced(step: Staged, spine_outputs: Sequence[bool]) -> Staged:
     return with_barriers(step, _edge(step.jaxpr, spine, spine_outputs))
 
 
+def rounding_alike(step: Staged, rebuild: Staged) -> tuple[Staged, Staged]:
+    """Return a step and the `rebuild` of its residuals, which round the products they share."""
+    products = _products(step.jaxpr.eqns, read_by=rebuild.jaxpr.eqns)
+
+    def run(function: Staged, zero: jax.Array, *args: Tree) -> Tree:
+        def rule(eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
+            results = zip(eqn.outvars, compat.bind(eqn, args), strict=True)
+            return [_plus_zero(value, zero) if var in products else value for var, value in results]
+
+        return interpret(function, args, rule)
+
+    if not products:
+        return step, rebuild
+    return (
+        stage(lambda args: run(step, args.consts[-1], args), *step.in_types),
+        stage(lambda consts, *rest: run(rebuild, consts[-1], consts, *rest), *rebuild.in_types),
+    )
+
+
 @dataclasses.dataclass(frozen=True)
 class Reproducible:
     """Runs a function so that it gives the same bits in any sweep, in its loops and branches too.
@@ -113,7 +136,8 @@ class Reproducible:
         spine = _spine(jaxpr, spine_outputs, self.is_recorded)
         spine -= producers(filter(self.is_recorded, jaxpr.eqns)).keys()
         edge = _edge(jaxpr, spine, spine_outputs)
-        products = _products(jaxpr, spine)
+        spine_eqns = making(jaxpr.eqns, spine)
+        products = _products(spine_eqns, read_by=spine_eqns)
 
         def rule(eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
             on_spine = [var in spine for var in eqn.outvars]
@@ -125,7 +149,7 @@ class Reproducible:
                 return compat.rebuild(eqn, args, self._inside(eqn, on_spine))
             results = []
             for var, value in zip(eqn.outvars, compat.bind(eqn, args), strict=True):
-                value = self._plus_zero(value) if var in products else value
+                value = _plus_zero(value, self.zero) if var in products else value
                 results.append(lax.optimization_barrier(value) if var in edge else value)
             return results
 
@@ -147,10 +171,11 @@ class Reproducible:
 
         return run
 
-    def _plus_zero(self, value: jax.Array) -> jax.Array:
-        zero = self.zero.astype(jnp.finfo(value.dtype).dtype)
-        zero = lax.complex(zero, zero) if jnp.iscomplexobj(value) else zero
-        return compat.with_weak_type(value + zero, jax.typeof(value).weak_type)
+
+def _plus_zero(value: jax.Array, zero: jax.Array) -> jax.Array:
+    zero = zero.astype(jnp.finfo(value.dtype).dtype)
+    zero = lax.complex(zero, zero) if jnp.iscomplexobj(value) else zero
+    return compat.with_weak_type(value + zero, jax.typeof(value).weak_type)
 
 
 def _is_a_plain_loop(eqn: JaxprEqn) -> bool:
@@ -213,10 +238,9 @@ def _rounded(read: Iterable[Any], makers: dict[Var, JaxprEqn]) -> set[Var]:
     return found
 
 
-def _products(jaxpr: Jaxpr, spine: set[Var]) -> set[Var]:
-    """Return the values of the spine that might be contracted with a later sum."""
-    eqns = making(jaxpr.eqns, spine)
-    readers = (eqn for eqn in eqns if eqn.primitive.name not in _NO_SUMS)
+def _products(eqns: Sequence[JaxprEqn], read_by: Sequence[JaxprEqn]) -> set[Var]:
+    """Return the results of some equations that might be contracted with a sum among others."""
+    readers = (eqn for eqn in read_by if eqn.primitive.name not in _NO_SUMS)
     read = set(variables(var for eqn in readers for var in eqn.invars))
     return read.intersection(producers(filter(_may_end_in_a_product, eqns)))
 
