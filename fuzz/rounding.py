@@ -69,6 +69,7 @@ _OPERATIONS = {
     "logarithms": lambda side, a, b: jnp.log(jnp.exp(_bounded(a))) + jnp.log(jnp.sqrt(1 + b * b)),
     "powers": lambda side, a, b: (1 + a * a) ** -1.5 + b / jnp.sqrt(1 + a * a),
     "softmax": lambda side, a, b: jax.nn.softmax(a) + 0.3 * b,
+    "sharp logsumexp": lambda side, a, b: b + jax.nn.logsumexp(1e7 * (a + pattern(a))) / 1e7,
     "inner product": lambda side, a, b: a + _bounded(a @ b / a.size),
     "outer product": lambda side, a, b: (a[:, None] @ _bounded(b)[None, :1])[:, 0] + b,
     "fixed matrix": lambda side, a, b: _fixed_matrix(a) @ a + b,

@@ -1,11 +1,13 @@
-"""Finds the residuals that must reach the backward step with the forward step's own bits.
+"""Finds the values that must reach the backward step with the forward step's own bits.
 
 Most residuals only scale a cotangent, so the backward step may compute them again and round
 otherwise. But a custom rule may look for the maximum by `x == peak`, which one bit undoes. And an
 inner loop runs again from its constants, where chaos makes one bit another trajectory.
 
-So a residual is *exact* if the backward step does anything with it but plain arithmetic. It gets a
-barrier, which makes it one array for all its readers, and which `residuals.py` never repeats.
+So a residual is *exact* if the backward step does anything with it but plain arithmetic. So is an
+array whose extreme is taken: in a softmax's `exp(x - peak)`, the largest `x` must cancel, however
+large it is. An exact value gets a barrier, which makes it one array for all its readers, and which
+`residuals.py` never repeats.
 """
 
 from collections.abc import Sequence
@@ -18,13 +20,14 @@ from .._tracing import compat
 from .._tracing.graph import downstream, producers, upstream
 from .._tracing.interpreter import flattened
 from .._tracing.jaxprs import all_equations, variables
-from .._tracing.primitives import EXACT, FUSIBLE, LINEAR, REDUCTIONS, SMOOTH
+from .._tracing.primitives import EXACT, FUSIBLE, LINEAR, REDUCTIONS, SELECTIONS, SMOOTH
 from .._tracing.staged import Staged
 from .._tracing.trees import is_float
 from .residuals import is_cheap
 from .rounding import decides
 
 _ARITHMETIC = FUSIBLE | REDUCTIONS | LINEAR | SMOOTH | {"triangular_solve", "tridiagonal_solve"}
+_PICKS = SELECTIONS | {"argmax", "argmin"}
 _SEEN_THROUGH = compat.Kind.CALL, compat.Kind.CHECKPOINT
 
 
@@ -34,6 +37,7 @@ def exact_values(step: Staged, loop: Loop) -> set[Var]:
     residuals = jax.tree.leaves(outputs.residuals)
     flags = _exact_flags(loop) or [True] * len(residuals)
     exact = [atom for atom, flag in zip(residuals, flags, strict=True) if flag]
+    exact += [var for eqn in step.jaxpr.eqns if eqn.primitive.name in _PICKS for var in eqn.invars]
     return _rounding_behind(step.jaxpr, variables(exact))
 
 

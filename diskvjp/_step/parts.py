@@ -200,7 +200,7 @@ def _hoist(step: Staged, fixed: Inputs) -> tuple[Staged, Staged, set[Var]]:
 
     types = lambda tree: jax.tree.map(lambda var: var.aval, tree)
     zero = stage(negative_zero).jaxpr
-    shared = *shared, *zero.outvars
+    shared = *shared, *variables(zero.outvars)
     once = jaxprs.part_of(jaxpr, given, shared, [*early, *zero.eqns])
     hoist = Staged(once, step.consts, (keep(in_types, fixed),), types(shared))
     inputs = inputs._replace(consts=shared)

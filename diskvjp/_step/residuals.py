@@ -8,7 +8,8 @@ backward step does again. Constants and `xs` are at hand anyway, and cost nothin
 
 An operation is cheap only if it is known to be. Products, convolutions, FFTs, solves, sorts,
 scatters, inner loops, callbacks and all that we do not know are never repeated. Nor is a
-decision, such as a comparison of floats, which might come out otherwise.
+decision, such as a comparison of floats, which might come out otherwise, nor a value that must keep
+its bits (`exact.py`).
 """
 
 import math

@@ -14,8 +14,8 @@ depends on, and two things keep it the same.
   costs one operation, where `_rewrite/rounded.py`, which has no such constant, needs three.
 
 The backward step computes most residuals again (`residuals.py`), so the products on their way are
-rounded too, in both steps. Or in `exp(rate * x - peak)`, with a stored `peak`, the largest element
-would not cancel, and a softmax of large numbers would have a gradient that is far off.
+rounded too, in both steps. Or, with a stored `shift`, `exp(rate * x - shift)` would not cancel
+there as it did in the forward step, and be far off for large numbers.
 
 A value that is tested for equality gets a barrier too. The derivative of a maximum finds it so, and
 is NaN if XLA has computed the elements twice, with different rounding.

@@ -1,4 +1,4 @@
-"""What the backward step seeks by value, or runs a loop from, has the forward step's own bits."""
+"""What the backward step seeks by value, cancels or loops from has the forward step's bits."""
 
 import functools
 
@@ -44,6 +44,41 @@ def disk_scan(store, strategy, segment_length=2):
 @pytest.mark.parametrize("reading", [peak, checkpointed_peak], ids=["custom_vjp", "checkpoint"])
 def test_a_rule_finds_the_maximum_by_its_value(reading, store, strategy):
     gradient = lambda scan: optimised(jax.grad(functools.partial(loss, scan, reading)))(FIELD)
+    with uses(store):
+        found = jax.block_until_ready(gradient(disk_scan(store, strategy)))
+    assert_close(found, gradient(lax.scan))
+
+
+def squared_distances(u):
+    return ((u[:, None, :3] - u[None, :, -3:] + 0.01) ** 2).sum(-1)
+
+
+def shifted_by_a_loop(x):
+    """Nothing in the step itself shows that the shift is one of the elements."""
+    higher = lambda shift, column: (jnp.maximum(shift, column), None)
+    shift = lax.scan(higher, jnp.full(len(x), -jnp.inf), lax.stop_gradient(x).T)[0][:, None]
+    return shift + jnp.log(jnp.exp(x - shift).sum(-1, keepdims=True))
+
+
+LARGE = 1.3e7
+SOFT_MAXIMA = {
+    "of a product": lambda u: jax.nn.logsumexp(LARGE * u, -1, keepdims=True),
+    "of a short sum": lambda u: jax.nn.logsumexp(-LARGE * (1 + squared_distances(u)), -1)[:, None],
+    "by hand": lambda u: shifted_by_a_loop(LARGE * u),
+}
+
+
+@pytest.mark.parametrize("name", SOFT_MAXIMA)
+@pytest.mark.sampled(3)
+def test_a_soft_maximum_of_large_numbers(name, store, strategy):
+    def total(scan, u):
+        def step(carry, _):
+            u, peak = carry
+            return (0.6 * u + 0.2 * jnp.tanh(peak / LARGE), SOFT_MAXIMA[name](u)), peak
+
+        return (scan(step, (u, jnp.zeros_like(SOFT_MAXIMA[name](u))), None, 6)[0][0] ** 2).sum()
+
+    gradient = lambda scan: optimised(jax.grad(functools.partial(total, scan)))(FIELD)
     with uses(store):
         found = jax.block_until_ready(gradient(disk_scan(store, strategy)))
     assert_close(found, gradient(lax.scan))
