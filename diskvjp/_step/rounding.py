@@ -55,8 +55,9 @@ _NO_PRODUCTS = frozenset(
     abs add add_any complex conj convert_element_type imag max min neg real select_n sub
     """.split()  # noqa: SIM905
 )
-# These cannot be contracted with a product that they read. Anything else may hold or lead to a sum.
-_NO_SUMS = ("mul", "div", "square", "integer_pow", "sqrt", "rsqrt", "optimization_barrier")
+# These cannot be contracted with a product that they read. Anything else may hold or lead to a sum:
+# even a barrier, which older XLA drops before it fuses.
+_NO_SUMS = ("mul", "div", "square", "integer_pow", "sqrt", "rsqrt")
 # XLA also turns a matrix product round, or joins two sums, if nothing else reads the first result.
 _RESHAPED_BY_READERS = ELEMENTWISE | {"dot_general", "conv_general_dilated", "reduce_sum"}
 
@@ -102,7 +103,8 @@ def fenced(step: Staged, spine_outputs: Sequence[bool]) -> Staged:
 
 def rounding_alike(step: Staged, rebuild: Staged) -> tuple[Staged, Staged]:
     """Return a step and the `rebuild` of its residuals, which round the products they share."""
-    products = _products(step.jaxpr.eqns, read_by=rebuild.jaxpr.eqns)
+    barriers = (eqn for eqn in step.jaxpr.eqns if eqn.primitive.name == "optimization_barrier")
+    products = _products(step.jaxpr.eqns, read_by=[*rebuild.jaxpr.eqns, *barriers])
 
     def run(function: Staged, zero: jax.Array, *args: Tree) -> Tree:
         def rule(eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
