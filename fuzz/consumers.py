@@ -440,6 +440,9 @@ def _frame(s: Series, k: int) -> Any:
 def _peaks(s: Series, k: int) -> Array:
     """Find each sensor's peak by comparing it with the extreme, directly or not."""
     top = lax.stop_gradient(s.x.max(s.t, keepdims=True)) if k >= 6 else s.x.max(s.t, keepdims=True)
+    if k > 9:  # A softmax so sharp that one bit of a frame changes its weight.
+        weights = jnp.exp(1e7 * (s.x - top))
+        return (lax.stop_gradient(weights / weights.sum(s.t, keepdims=True)) * s.x).sum(s.t)
     is_peak = _pick(
         k,
         lambda: s.x - top == 0,

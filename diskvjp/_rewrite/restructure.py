@@ -188,7 +188,7 @@ class Restructuring:
         sunk = sink_consumers(function, trajectory)
         is_stuck = sunk is None or stacks_a_stream(sunk.jaxpr)
         if is_stuck and (twice := run_again(function, trajectory)):
-            sunk = self._sunk(twice, 1)
+            sunk = self._sunk(twice, _MOST_RUNS - 1)
         elif is_stuck and (later := with_a_later_copy(function, trajectory)):
             function, at = later
             function = sink_producers(function, _scans(function)[at]) or function

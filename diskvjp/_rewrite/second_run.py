@@ -10,6 +10,9 @@ all that follows from both runs must be known to be smooth. Otherwise the frames
 A sum over time depends on the order of its terms, so no frame can be counted on to equal it. Where
 frames meet only such sums, kinks may follow too, as in a mean absolute deviation.
 
+After `exp(frames - frames.max())`, one bit of a large frame is a large factor. It cancels between
+sums of one run, but not between such a sum and the frames of a third run, as in a softmax.
+
 A stream cannot stay stacked, but each run reads the same bits of it. What is made from those
 element by element is rounded after each operation, so that it too is the same in both runs.
 """
@@ -107,6 +110,8 @@ def _hides_rounding(jaxpr: Jaxpr, trajectory: Trajectory) -> bool:
     mixed: dict[Any, Any] = {}
     waiting = set(map(id, trajectory.waiting))
     tied, is_copy = _near_single_frames(jaxpr, trajectory), _only_copies(trajectory)
+    exponentials = producers(eqn for eqn in jaxpr.eqns if eqn.primitive.name in ("exp", "exp2"))
+    magnified = downstream(jaxpr.eqns, tied.intersection(exponentials))
     for eqn in jaxpr.eqns:
         known = {**trajectory.tilings, **mixed} if id(eqn) in waiting else mixed
         operands = ((at, var) for at, var in enumerate(eqn.invars) if isinstance(var, Var))
@@ -115,6 +120,9 @@ def _hides_rounding(jaxpr: Jaxpr, trajectory: Trajectory) -> bool:
         may_tie = bool(frames) and not tied.isdisjoint(variables(eqn.invars))
         is_harmless = not may_tie and (is_copy or eqn.primitive.name in _CONTINUOUS)
         if times and not (is_harmless or _is_smooth(eqn, 1 in frames)):
+            return False
+        are_sums = {time is _SUMMED for at, time in times.items() if eqn.invars[at] in magnified}
+        if are_sums == {True, False}:
             return False
         for which, var in enumerate(eqn.outvars if times and not eqn.effects else ()):
             mixed[var] = _time_after(eqn, which, frames)

@@ -113,6 +113,23 @@ def test_the_gradient_is_right_and_flat_and_leaves_nothing(store, name):
 
 
 @pytest.mark.slow
+def test_a_sharp_softmax_over_time_takes_the_same_frames_three_times(store):
+    """Were they computed anew each time, one bit would be a large factor in a weight."""
+
+    def loss(rate):
+        step = lambda u, _: (advance(rate, u), 1.1 * advance(rate, u) + 0.37 * rate * u + 2)
+        frames = lax.scan(step, START, None, STEPS)[1] * (1 + FRAMES / 9)
+        weights = jnp.exp(1.3e7 * frames - (1.3e7 * frames).max(0))
+        return (lax.stop_gradient(weights / weights.sum(0)) * frames).mean()
+
+    optimised = {"xla_backend_optimization_level": 3}
+    both = lambda loss: jax.jit(jax.value_and_grad(loss), compiler_options=optimised)(0.9)
+    with uses(store):
+        found = jax.block_until_ready(both(diskvjp.offload(loss, store=store, memory=MEMORY)))
+    assert store.stats().bytes_written > FRAMES.nbytes
+    assert_close(found, both(loss))
+
+
 def test_diffrax_saves_against_a_stream(store):
     loss = lambda rate, seen: jnp.mean((solved(rate, STEPS) - seen) ** 2)
     with uses(store) as counts:

@@ -122,6 +122,9 @@ TELLS_ROUNDING = {
     "abs": lambda ys: abs(ys - ys.min(0)).sum(),
     "root": lambda ys: jnp.sqrt(((ys - ys[3]) ** 2).sum(1))[4:].sum(),
     "centred, then abs": lambda ys: abs((ys - ys.mean(0)) - (ys.max(0) - ys.mean(0))).sum(),
+    "weights of a softmax": lambda ys: (lambda e: ((e / e.sum(0)) ** 2).sum())(
+        jnp.exp(ys - ys.max(0))
+    ),
     "after a sum": lambda ys: (ys.sum(0) * (((ys - ys[0]) ** 2).sum(0) > 0)).sum(),
 }
 HIDES_ROUNDING = {
