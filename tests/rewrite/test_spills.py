@@ -112,7 +112,6 @@ def test_the_gradient_is_right_and_flat_and_leaves_nothing(store, name):
     assert compiled.memory_analysis().temp_size_in_bytes < 1.25 * MEMORY
 
 
-@pytest.mark.slow
 def test_a_sharp_softmax_over_time_takes_the_same_frames_three_times(store):
     """Were they computed anew each time, one bit would be a large factor in a weight."""
 
@@ -130,6 +129,7 @@ def test_a_sharp_softmax_over_time_takes_the_same_frames_three_times(store):
     assert_close(found, both(loss))
 
 
+@pytest.mark.slow
 def test_diffrax_saves_against_a_stream(store):
     loss = lambda rate, seen: jnp.mean((solved(rate, STEPS) - seen) ** 2)
     with uses(store) as counts:
