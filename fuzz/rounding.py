@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from hypothesis import strategies as st
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.scipy.linalg import cho_factor, cho_solve
 
 from .drawing import Program, one_in, options, weighted
@@ -43,6 +44,18 @@ def _seeking(peak: Callable) -> Callable:
     return lambda side, a, b: b + (jnp.max if side.is_plain else peak)(0.7 * a + pattern(a) * b)
 
 
+def _lean_logsumexp(side: Side, a: Array, b: Array) -> Array:
+    """Its checkpoint keeps the peak and the sum, and computes the sharp logits again."""
+
+    def function(a: Array) -> Array:
+        logits = 1e7 * a + 1e7 * pattern(a)
+        top = checkpoint_name(lax.stop_gradient(logits).max(), "kept")
+        return top + jnp.log(checkpoint_name(jnp.exp(logits - top).sum(), "kept"))
+
+    policy = jax.checkpoint_policies.save_only_these_names("kept")
+    return b + (function if side.is_plain else jax.checkpoint(function, policy=policy))(a) / 1e7
+
+
 def _bounded(x: Array) -> Array:
     return x / (1 + x * x)
 
@@ -70,6 +83,7 @@ _OPERATIONS = {
     "powers": lambda side, a, b: (1 + a * a) ** -1.5 + b / jnp.sqrt(1 + a * a),
     "softmax": lambda side, a, b: jax.nn.softmax(a) + 0.3 * b,
     "sharp logsumexp": lambda side, a, b: b + jax.nn.logsumexp(1e7 * (a + pattern(a))) / 1e7,
+    "lean logsumexp": _lean_logsumexp,
     "inner product": lambda side, a, b: a + _bounded(a @ b / a.size),
     "outer product": lambda side, a, b: (a[:, None] @ _bounded(b)[None, :1])[:, 0] + b,
     "fixed matrix": lambda side, a, b: _fixed_matrix(a) @ a + b,

@@ -139,7 +139,10 @@ class Plain(_OnLoop):
             return derivative(self, moved, primal, together, in_strides)(args, tangents)
 
         def record(args: Tree) -> tuple[Outputs, Receipt]:
-            return recorder(taped(loop, moving).loop)(*args)
+            forward = taped(loop, moving).loop
+            if loop.traits.axis_names:  # Planning needs it, but comes after the `vmap` has ended.
+                forward.gradient()
+            return recorder(forward)(*args)
 
         def transposed(args: Tree, receipt: Receipt, cotangents: Outputs) -> Tree:
             adjoint = adjoint_of(loop, moving, mask_of(cotangents))

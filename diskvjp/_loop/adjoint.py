@@ -30,6 +30,7 @@ from .._tracing.graph import fixpoint
 from .._tracing.interpreter import flattened
 from .._tracing.jaxprs import all_equations, op_of
 from .._tracing.staged import Staged, memoized, stage
+from .._tracing.traits import traits_of
 from .._tracing.trees import (
     Mask,
     Tree,
@@ -197,6 +198,20 @@ def adjoint_of(loop: Loop, moving: Inputs, given: Outputs) -> Adjoint:
     )
     in_types = Inputs(tape.loop.step.out_types.residuals, (carry_types, sum_types), ys_types)
     return Adjoint(tape.loop, stage(backward, in_types))
+
+
+@memoized
+def flat_backward(adjoint: Adjoint) -> Staged:
+    """Return the backward step without calls or checkpoints. Nothing may differentiate that."""
+    return flattened(adjoint.backward).without_dead_code()
+
+
+def traceable_gradient(loop: Loop) -> Adjoint | None:
+    """Return `loop.gradient()`, unless it names the axis of a `vmap` that has been left since."""
+    if (adjoint := loop.gradient()) is None:
+        return None
+    named = adjoint.forward.traits.axis_names | traits_of(adjoint.backward).axis_names
+    return adjoint if named <= loop.traits.axis_names else None
 
 
 @memoized

@@ -14,6 +14,7 @@ import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from .._bridge.shards import Shards
+from .._loop.adjoint import traceable_gradient
 from .._loop.loop import Loop, write_only
 from .._step.parts import tuned_parts
 from .._step.undo import undo_step
@@ -50,9 +51,7 @@ def footprint_of(loop: Loop, platform: str, budget_bytes: float) -> Footprint:
     hoisted = share([var.aval for var in _new_results(parts.hoist.jaxpr)])
 
     steps = [(parts.step, 1 / devices)]
-    adjoint = loop.gradient()
-    # A step that names the axis of a `vmap` can be traced only within it.
-    if adjoint is not None and adjoint.forward.traits.axis_names <= loop.traits.axis_names:
+    if adjoint := traceable_gradient(loop):
         steps.append((undo_step(adjoint, platform), loop.gradient_lanes / devices))
     likely = most = float(share(parts.stored_types))
     for step, scale in steps:

@@ -18,7 +18,7 @@ from .._tracing.compat import Kind
 from .._tracing.graph import downstream
 from .._tracing.interpreter import inlined, jvp_of, staged_of
 from .._tracing.jaxprs import all_equations, op_of, variables
-from .._tracing.primitives import EXACT, FUSIBLE, REDUCTIONS, SELECTIONS
+from .._tracing.primitives import FUSIBLE, NEVER_ROUND, REDUCTIONS, SELECTIONS
 from .._tracing.staged import Staged
 from .._tracing.traits import is_repeatable
 from .._tracing.trees import is_float, size_bytes
@@ -221,13 +221,13 @@ class Framer:
 
     def _has_extreme_in_time(self, var: Var, axis: int) -> bool:
         """Then it is made whole anyway, and a frame made anew might not equal that extreme."""
-        if self.is_streamed(var) or self._makers[var][0].primitive.name in EXACT:
+        if self.is_streamed(var) or self._makers[var][0].primitive.name in NEVER_ROUND:
             return False
         waiting: list[tuple[Var, int | None]] = [(var, axis)]
         while waiting:
             copy, time = waiting.pop()
             for eqn, at in self._readers.get(copy, ()):
-                if eqn.primitive.name not in EXACT | SELECTIONS:
+                if eqn.primitive.name not in NEVER_ROUND | SELECTIONS:
                     continue
                 tiling = None if time is None else tiling_after(eqn, at, 0, Tiling(time))
                 after = tiling and tiling.axis

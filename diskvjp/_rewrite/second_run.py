@@ -5,13 +5,11 @@ largest. The first run can give the mean, and the second the rest, with no traje
 
 The two may round one bit apart. Then `frames - frames.max()` need not be zero at the peak, and
 anything that can tell, such as a comparison, a sign or the derivative of `abs`, would be wrong. So
-all that follows from both runs must be known to be smooth. Otherwise the frames stay stacked.
+would a softmax, in which one bit of a large frame is a large factor. So all that follows from both
+runs must be known to be `SMOOTH`. Otherwise the frames stay stacked.
 
 A sum over time depends on the order of its terms, so no frame can be counted on to equal it. Where
 frames meet only such sums, kinks may follow too, as in a mean absolute deviation.
-
-After `exp(frames - frames.max())`, one bit of a large frame is a large factor. It cancels between
-sums of one run, but not between such a sum and the frames of a third run, as in a softmax.
 
 A stream cannot stay stacked, but each run reads the same bits of it. What is made from those
 element by element is rounded after each operation, so that it too is the same in both runs.
@@ -27,7 +25,7 @@ from .._tracing import compat
 from .._tracing.graph import downstream, producers
 from .._tracing.interpreter import Values
 from .._tracing.jaxprs import variables
-from .._tracing.primitives import ELEMENTWISE, EXACT, SMOOTH
+from .._tracing.primitives import ELEMENTWISE, NEVER_ROUND, SMOOTH
 from .._tracing.staged import Staged, stage
 from .._tracing.trees import Tree
 from .frames import can_run_twice, steps_of
@@ -38,7 +36,10 @@ from .trajectory import Trajectory
 
 _SUMS = ("reduce_sum", "dot_general")
 _CONTINUOUS = frozenset(
-    "abs div integer_pow log log1p max min pow reduce_max reduce_min rsqrt sqrt".split()  # noqa: SIM905
+    """
+    abs atan cosh div erf exp exp2 expm1 integer_pow log log1p logistic max min pow reduce_max
+    reduce_min rsqrt sinh sqrt tanh
+    """.split()  # noqa: SIM905
 )
 
 # Where a value has its time axis, if not at a `Tiling`.
@@ -54,7 +55,7 @@ def run_again(function: Staged, trajectory: Trajectory) -> Staged | None:
     exact = _exactly_repeatable(trajectory)
     if exact is None and not _hides_rounding(function.jaxpr, trajectory):
         return None
-    to_round = producers(eqn for eqn in exact or () if eqn.primitive.name not in EXACT)
+    to_round = producers(eqn for eqn in exact or () if eqn.primitive.name not in NEVER_ROUND)
     is_waiting = lambda eqn: any(eqn is each for each in waiting)
 
     def bind(eqn: JaxprEqn, args: list[Any]) -> list[Any]:
@@ -77,7 +78,7 @@ def run_again(function: Staged, trajectory: Trajectory) -> Staged | None:
 
 def _only_copies(trajectory: Trajectory) -> bool:
     """Return whether the scan computes nothing, as that of a stream does not."""
-    is_exact = lambda eqn: eqn.primitive.name in EXACT or compat.checkpoint_name_of(eqn)
+    is_exact = lambda eqn: eqn.primitive.name in NEVER_ROUND or compat.checkpoint_name_of(eqn)
     return all(map(is_exact, trajectory.loop.body.jaxpr.eqns))
 
 
@@ -87,7 +88,7 @@ def _exactly_repeatable(trajectory: Trajectory) -> list[JaxprEqn] | None:
     pieces = [piece for var in operands for piece in trajectory.pieces.get(var, ())]
     steps = steps_of(frames for piece in pieces for frames in piece.frames)
     eqns = [each.eqn for each in steps if each.eqn]
-    is_plain = all(eqn.primitive.name in EXACT | ELEMENTWISE for eqn in eqns)
+    is_plain = all(eqn.primitive.name in NEVER_ROUND | ELEMENTWISE for eqn in eqns)
     return eqns if is_plain and _only_copies(trajectory) else None
 
 
@@ -110,8 +111,6 @@ def _hides_rounding(jaxpr: Jaxpr, trajectory: Trajectory) -> bool:
     mixed: dict[Any, Any] = {}
     waiting = set(map(id, trajectory.waiting))
     tied, is_copy = _near_single_frames(jaxpr, trajectory), _only_copies(trajectory)
-    exponentials = producers(eqn for eqn in jaxpr.eqns if eqn.primitive.name in ("exp", "exp2"))
-    magnified = downstream(jaxpr.eqns, tied.intersection(exponentials))
     for eqn in jaxpr.eqns:
         known = {**trajectory.tilings, **mixed} if id(eqn) in waiting else mixed
         operands = ((at, var) for at, var in enumerate(eqn.invars) if isinstance(var, Var))
@@ -120,9 +119,6 @@ def _hides_rounding(jaxpr: Jaxpr, trajectory: Trajectory) -> bool:
         may_tie = bool(frames) and not tied.isdisjoint(variables(eqn.invars))
         is_harmless = not may_tie and (is_copy or eqn.primitive.name in _CONTINUOUS)
         if times and not (is_harmless or _is_smooth(eqn, 1 in frames)):
-            return False
-        are_sums = {time is _SUMMED for at, time in times.items() if eqn.invars[at] in magnified}
-        if are_sums == {True, False}:
             return False
         for which, var in enumerate(eqn.outvars if times and not eqn.effects else ()):
             mixed[var] = _time_after(eqn, which, frames)

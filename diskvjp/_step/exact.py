@@ -4,70 +4,89 @@ Most residuals only scale a cotangent, so the backward step may compute them aga
 otherwise. But a custom rule may look for the maximum by `x == peak`, which one bit undoes. And an
 inner loop runs again from its constants, where chaos makes one bit another trajectory.
 
-So a residual is *exact* if the backward step does anything with it but plain arithmetic. So is an
-array whose extreme is taken: in a softmax's `exp(x - peak)`, the largest `x` must cancel, however
-large it is. An exact value gets a barrier, which makes it one array for all its readers, and which
-`residuals.py` never repeats.
+So a residual is *exact* if the backward step does anything with it but plain arithmetic. It gets a
+barrier, which makes it one array for all its readers, and which `residuals.py` never repeats.
+
+In a softmax's `exp(x - peak)`, the largest `x` must cancel, however large it is. To store `x` would
+be dear, since it is often all pairs of two vectors. So on the way to an extreme, only what
+`rounding.py` cannot make repeatable is exact: sums along an axis, roots and other functions.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
+from .._loop.adjoint import flat_backward, traceable_gradient
 from .._loop.loop import Loop
-from .._tracing import compat
 from .._tracing.graph import downstream, producers, upstream
-from .._tracing.interpreter import flattened
-from .._tracing.jaxprs import all_equations, variables
-from .._tracing.primitives import EXACT, FUSIBLE, LINEAR, REDUCTIONS, SELECTIONS, SMOOTH
+from .._tracing.jaxprs import variables
+from .._tracing.primitives import FUSIBLE, LINEAR, NEVER_ROUND, REDUCTIONS, SELECTIONS, SMOOTH
 from .._tracing.staged import Staged
 from .._tracing.trees import is_float
 from .residuals import is_cheap
 from .rounding import decides
 
-_ARITHMETIC = FUSIBLE | REDUCTIONS | LINEAR | SMOOTH | {"triangular_solve", "tridiagonal_solve"}
+_SOLVES = {"triangular_solve", "tridiagonal_solve"}
+# A barrier is left out, as it would mix a residual with a cotangent and hide what becomes of it.
+_ARITHMETIC = (FUSIBLE | REDUCTIONS | LINEAR | SMOOTH | _SOLVES) - {"optimization_barrier"}
+_SUMS = "add", "add_any", "sub", "reduce_sum"
 _PICKS = SELECTIONS | {"argmax", "argmin"}
-_SEEN_THROUGH = compat.Kind.CALL, compat.Kind.CHECKPOINT
+_REPEATABLE = NEVER_ROUND | {"add", "sub", "mul", "div", "select_n", "convert_element_type"}
 
 
-def exact_values(step: Staged, loop: Loop) -> set[Var]:
-    """Return the values of a taped loop's step, which has no calls left, that need a barrier."""
-    outputs = jax.tree.unflatten(jax.tree.structure(step.out_types), step.jaxpr.outvars)
+class Exactness(NamedTuple):
+    """What a step's backward step needs of it.
+
+    Attributes:
+        values: Those that need a barrier.
+        is_redone: The backward step has sums of residuals alone, as a checkpoint's has. They may
+            repeat any of the step's.
+    """
+
+    values: set[Var]
+    is_redone: bool
+
+
+def exactness_of(step: Staged, loop: Loop) -> Exactness:
+    """Return it for a taped loop's step, which has no calls left in it."""
+    jaxpr = step.jaxpr
+    outputs = jax.tree.unflatten(jax.tree.structure(step.out_types), jaxpr.outvars)
     residuals = jax.tree.leaves(outputs.residuals)
-    flags = _exact_flags(loop) or [True] * len(residuals)
+    flags, is_redone = _uses_of_residuals(loop, len(residuals))
     exact = [atom for atom, flag in zip(residuals, flags, strict=True) if flag]
-    exact += [var for eqn in step.jaxpr.eqns if eqn.primitive.name in _PICKS for var in eqn.invars]
-    return _rounding_behind(step.jaxpr, variables(exact))
+    picked = [var for eqn in jaxpr.eqns if eqn.primitive.name in _PICKS for var in eqn.invars]
+    values = _nearest(jaxpr, exact, NEVER_ROUND) | _nearest(jaxpr, picked, _REPEATABLE)
+    return Exactness(values, is_redone)
 
 
-def _exact_flags(loop: Loop) -> list[bool] | None:
-    """Return a flag for each residual, or `None` if the backward step cannot be looked into."""
+def _uses_of_residuals(loop: Loop, count: int) -> tuple[list[bool], bool]:
+    """Return whether each is exact, and `is_redone`. What cannot be looked into may do anything."""
     if (adjoint := loop.gradient()) is None:
-        return None
-    backward = adjoint.backward
-    count = len(jax.tree.leaves(backward.in_types[0].consts))
-    inside = (e for e in all_equations(backward.jaxpr) if compat.kind_of(e) not in _SEEN_THROUGH)
-    if all(map(_is_arithmetic, inside)):
-        return [False] * count
-    # A step that names the axis of a `vmap` can be traced only within it.
-    if adjoint.forward.traits.axis_names <= loop.traits.axis_names:
-        backward = flattened(backward).without_dead_code()
-    eqns, inputs = backward.jaxpr.eqns, backward.jaxpr.invars
+        return [True] * count, True
+    is_flat = traceable_gradient(loop) is not None
+    backward = (flat_backward(adjoint) if is_flat else adjoint.backward).jaxpr
+    eqns, residuals = backward.eqns, backward.invars[:count]
     # What a cotangent has reached was never in the forward step, so nothing relies on its bits.
-    reached = downstream(eqns, inputs[count:])
+    reached = downstream(eqns, backward.invars[count:])
     read = variables(var for eqn in eqns if not _is_arithmetic(eqn) for var in eqn.invars)
     exact = upstream(eqns, (var for var in read if var not in reached))
-    return [var in exact for var in inputs[:count]]
+    sums = producers(eqn for eqn in eqns if eqn.primitive.name in _SUMS).keys()
+    is_redone = any(is_float(var.aval) for var in sums - reached)
+    return [var in exact for var in residuals], is_redone or not is_flat
 
 
 def _is_arithmetic(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name in _ARITHMETIC and not decides(eqn)
 
 
-def _rounding_behind(jaxpr: Jaxpr, values: Sequence[Var]) -> set[Var]:
-    """Return the last floats on the way to these values that are cheap, and that round."""
-    rounds = lambda eqn: eqn.primitive.name not in EXACT
-    behind = upstream(jaxpr.eqns, values, stops_at=rounds)
-    made = producers(eqn for eqn in jaxpr.eqns if rounds(eqn) and is_cheap(eqn))
+def _nearest(jaxpr: Jaxpr, atoms: Iterable[Any], harmless: frozenset[str]) -> set[Var]:
+    """Return the cheap floats from which these follow by `harmless` primitives alone.
+
+    What is not cheap is stored anyway.
+    """
+    matters = lambda eqn: eqn.primitive.name not in harmless
+    made = producers(eqn for eqn in jaxpr.eqns if matters(eqn) and is_cheap(eqn))
+    behind = upstream(jaxpr.eqns, atoms, stops_at=matters)
     return {var for var in behind if var in made and is_float(var.aval)}

@@ -26,10 +26,10 @@ from .._tracing.trees import (
     nothing_of,
     size_bytes,
 )
-from .exact import exact_values
+from .exact import exactness_of
 from .packing import with_packed_residuals
 from .residuals import rebuilding, values_to_store
-from .rounding import fenced, negative_zero, rounding_alike
+from .rounding import fenced, negative_zero, with_rounded_products
 from .tuning import tuned
 from .windows import Windows, windows_of
 
@@ -52,7 +52,7 @@ class Parts:
         rebuild: From `step`'s constants, `xs` and the stored values to the residuals.
         needed: The leaves of the carry that stored values depend on, in this step or later.
         uncut_types: What `lax.scan` would stack for each step.
-        has_exact: Some values must have the same bits in both sweeps, and `hoist` may make them.
+        has_exact: Whether any value must keep its bits, so that `hoist` must round alike too.
     """
 
     windows: Windows
@@ -90,8 +90,8 @@ class Parts:
 def take_apart(loop: Loop) -> Parts:
     windows = windows_of(loop)
     fixed = _fixed_inputs(windows.step)
-    exact = exact_values(windows.step, loop)
-    hoist, whole, constant = _hoist(with_barriers(windows.step, exact), fixed)
+    exact = exactness_of(windows.step, loop)
+    hoist, whole, constant = _hoist(with_barriers(windows.step, exact.values), fixed)
     jaxpr, (types,) = whole.jaxpr, whole.in_types
     inputs = jax.tree.unflatten(jax.tree.structure(types), jaxpr.invars)
     outputs = jax.tree.unflatten(jax.tree.structure(whole.out_types), jaxpr.outvars)
@@ -123,12 +123,15 @@ def take_apart(loop: Loop) -> Parts:
         (types.consts, types.xs, stored_types),
         whole.out_types.residuals,
     )
-    step, rebuild = rounding_alike(step, rebuild)
+    # `undo_step` rounds the backward step's copies. `step` and `rebuild` still share variables.
+    barriers = [eqn for eqn in step.jaxpr.eqns if eqn.primitive.name == "optimization_barrier"]
+    repeated = [*rebuild.jaxpr.eqns, *(step.jaxpr.eqns if exact.is_redone else barriers)]
+    step = with_rounded_products(step, repeated, lambda args: args.consts[-1])
     if not is_lossy:  # A codec scales each array by itself, and a stack mixes unlike magnitudes.
         step, rebuild = with_packed_residuals(step, rebuild)
     step = fenced(step, carry_flags(step, needed))
     uncut_types = tuple(var.aval for var in uncut)
-    return Parts(windows, fixed, hoist, step, rebuild, needed, uncut_types, bool(exact))
+    return Parts(windows, fixed, hoist, step, rebuild, needed, uncut_types, bool(exact.values))
 
 
 @memoized

@@ -13,9 +13,10 @@ depends on, and two things keep it the same.
   product. That changes no number, and contracted or not, the product is rounded before its sum. It
   costs one operation, where `_rewrite/rounded.py`, which has no such constant, needs three.
 
-The backward step computes most residuals again (`residuals.py`), so the products on their way are
-rounded too, in both steps. Or, with a stored `shift`, `exp(rate * x - shift)` would not cancel
-there as it did in the forward step, and be far off for large numbers.
+The backward step computes most residuals again (`residuals.py`), and a checkpoint or a custom rule
+may repeat more. The products in what is repeated are rounded too, in both steps. Otherwise, with a
+stored `shift`, `exp(rate * x - shift)` would cancel in one of them only, which matters if `x` is
+large.
 
 A value that is tested for equality gets a barrier too. The derivative of a maximum finds it so, and
 is NaN if XLA has computed the elements twice, with different rounding.
@@ -101,24 +102,23 @@ def fenced(step: Staged, spine_outputs: Sequence[bool]) -> Staged:
     return with_barriers(step, _edge(step.jaxpr, spine, spine_outputs))
 
 
-def rounding_alike(step: Staged, rebuild: Staged) -> tuple[Staged, Staged]:
-    """Return a step and the `rebuild` of its residuals, which round the products they share."""
-    barriers = (eqn for eqn in step.jaxpr.eqns if eqn.primitive.name == "optimization_barrier")
-    products = _products(step.jaxpr.eqns, read_by=[*rebuild.jaxpr.eqns, *barriers])
+def with_rounded_products(
+    function: Staged, read_by: Sequence[JaxprEqn], zero_of: Callable[..., jax.Array]
+) -> Staged:
+    """Return a function none of whose products is contracted with any of some equations.
 
-    def run(function: Staged, zero: jax.Array, *args: Tree) -> Tree:
-        def rule(eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
-            results = zip(eqn.outvars, compat.bind(eqn, args), strict=True)
-            return [_plus_zero(value, zero) if var in products else value for var, value in results]
+    `zero_of` finds `negative_zero()` among its arguments.
+    """
+    products = _products(function.jaxpr.eqns, read_by)
+
+    def run(*args: Tree) -> Tree:
+        def rule(eqn: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+            results = zip(eqn.outvars, compat.bind(eqn, operands), strict=True)
+            return [_plus_zero(x, zero_of(*args)) if var in products else x for var, x in results]
 
         return interpret(function, args, rule)
 
-    if not products:
-        return step, rebuild
-    return (
-        stage(lambda args: run(step, args.consts[-1], args), *step.in_types),
-        stage(lambda consts, *rest: run(rebuild, consts[-1], consts, *rest), *rebuild.in_types),
-    )
+    return stage(run, *function.in_types) if products else function
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn
 
+from .._loop.adjoint import traceable_gradient
 from .._loop.loop import Loop
 from .._streams.caches import Cache
 from .._streams.gradients import Add, Tied
@@ -86,9 +87,7 @@ def traffic_of(*steps: Jaxpr) -> Traffic:
 def wanted_bytes(loop: Loop) -> int:
     """Return what the buffers of a taped loop's backward sweep want, which is the most."""
     wanted = traffic_of(take_apart(loop).step.jaxpr).wanted_bytes
-    adjoint = loop.gradient()
-    # A step that names the axis of a `vmap` can be traced only within it.
-    if adjoint is not None and adjoint.forward.traits.axis_names <= loop.traits.axis_names:
+    if adjoint := traceable_gradient(loop):
         wanted += loop.gradient_lanes * traffic_of(adjoint.backward.jaxpr).wanted_bytes
     return wanted
 

@@ -2,11 +2,15 @@
 
 from typing import NamedTuple
 
-from .._loop.adjoint import Adjoint
+import jax
+
+from .._loop.adjoint import Adjoint, flat_backward
 from .._loop.loop import Inputs, Outputs
+from .._tracing.graph import downstream
 from .._tracing.staged import Staged, memoized, stage
 from .._tracing.trees import Tree
 from .parts import take_apart
+from .rounding import with_rounded_products
 from .tuning import tuned
 
 
@@ -26,8 +30,12 @@ def undo_step(adjoint: Adjoint, platform: str) -> Staged:
     def undo(args: Inputs) -> Outputs:
         saved = args.consts
         rebuilt = parts.rebuild(saved.shared, saved.xs, saved.stored)
-        return adjoint.backward(args._replace(consts=rebuilt))
+        return flat_backward(adjoint)(args._replace(consts=rebuilt))
 
     saved_types = Saved(parts.hoist.out_types, parts.step.in_types[0].xs, parts.stored_types)
     step = stage(undo, adjoint.backward.in_types[0]._replace(consts=saved_types))
+    jaxpr, saved_count = step.jaxpr, len(jax.tree.leaves(saved_types))
+    reached = downstream(jaxpr.eqns, jaxpr.invars[saved_count:])
+    repeated = [eqn for eqn in jaxpr.eqns if reached.isdisjoint(eqn.outvars)]
+    step = with_rounded_products(step, repeated, lambda args: args.consts.shared[-1])
     return tuned(step, platform)

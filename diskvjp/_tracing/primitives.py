@@ -58,14 +58,16 @@ PICK = "diskvjp_pick"
 FORWARDED = {DRAW: 1, PASS: 2}
 """How many of a primitive's first results are just its first operands."""
 
-EXACT = MOVES | {"gather", "abs", "neg"}
+NEVER_ROUND = MOVES | {"gather", "abs", "neg"}
 """They never round, so any two copies of one give the same bits."""
 
 SMOOTH = MOVES | frozenset(
     """
-    add add_any atan complex conj conv_general_dilated cos cosh cumsum dot_general erf exp exp2
-    expm1 fft gather imag logistic mul neg real reduce_sum reduce_window_sum scatter-add select_n
-    sin sinh square sub tanh
+    add add_any complex conj conv_general_dilated cos cumsum dot_general fft gather imag mul neg
+    real reduce_sum reduce_window_sum scatter-add select_n sin square sub
     """.split()  # noqa: SIM905
 )
-"""One bit more in a float operand changes their value and their derivative only slightly."""
+"""One bit more in a float operand changes their value and their derivative only slightly.
+
+`exp` and `tanh` are not among them: programs give those huge operands, to make a step of them.
+"""

@@ -122,16 +122,15 @@ TELLS_ROUNDING = {
     "abs": lambda ys: abs(ys - ys.min(0)).sum(),
     "root": lambda ys: jnp.sqrt(((ys - ys[3]) ** 2).sum(1))[4:].sum(),
     "centred, then abs": lambda ys: abs((ys - ys.mean(0)) - (ys.max(0) - ys.mean(0))).sum(),
-    "weights of a softmax": lambda ys: (lambda e: ((e / e.sum(0)) ** 2).sum())(
-        jnp.exp(ys - ys.max(0))
-    ),
+    "softmax": lambda ys: (jnp.exp(ys - ys.max(0)) * OBSERVED).sum(),
+    "soft mask": lambda ys: (jax.nn.sigmoid(ys - ys.max(0)) * ys).sum(),
     "after a sum": lambda ys: (ys.sum(0) * (((ys - ys[0]) ** 2).sum(0) > 0)).sum(),
 }
 HIDES_ROUNDING = {
     "absolute deviation": lambda ys: abs(ys - ys.mean(0)).sum(),
     "std": lambda ys: jnp.maximum(ys.std(0), 1e-3).sum(),
     "normalised misfit": lambda ys: jnp.linalg.norm(ys / abs(ys).max() - OBSERVED),
-    "softmax": lambda ys: (lambda e: (e * OBSERVED).sum() / e.sum())(jnp.exp(ys - ys.max())),
+    "saturated": lambda ys: (jnp.tanh(ys - ys.mean(0)) * OBSERVED).sum(),
 }
 
 

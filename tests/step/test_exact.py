@@ -13,6 +13,8 @@ import diskvjp
 # Only with these does XLA join a product and a sum, and so round a repeat otherwise.
 optimised = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 3})
 FIELD = jax.random.uniform(jax.random.key(0), (64, 64))
+LARGE = 1.3e7
+OFFSETS = LARGE * FIELD.T
 
 
 @jax.custom_vjp
@@ -53,18 +55,42 @@ def squared_distances(u):
     return ((u[:, None, :3] - u[None, :, -3:] + 0.01) ** 2).sum(-1)
 
 
-def shifted_by_a_loop(x):
+def shifted_by_a_loop(x, wrap=lambda f: f):
     """Nothing in the step itself shows that the shift is one of the elements."""
     higher = lambda shift, column: (jnp.maximum(shift, column), None)
     shift = lax.scan(higher, jnp.full(len(x), -jnp.inf), lax.stop_gradient(x).T)[0][:, None]
-    return shift + jnp.log(jnp.exp(x - shift).sum(-1, keepdims=True))
+    total = wrap(lambda x, shift: jnp.exp(x - shift).sum(-1, keepdims=True))
+    return shift + jnp.log(total(x, shift))
 
 
-LARGE = 1.3e7
+@jax.custom_vjp
+def lean_logsumexp(u):
+    return keeping_no_logits(u)[0]
+
+
+def logits(u):
+    return LARGE * u + OFFSETS
+
+
+def keeping_no_logits(u):
+    top = logits(u).max(-1, keepdims=True)
+    total = jnp.exp(logits(u) - top).sum(-1, keepdims=True)
+    return top + jnp.log(total), (u, top, total)
+
+
+def from_new_logits(kept, cotangent):
+    u, top, total = kept
+    return (LARGE * cotangent * jnp.exp(logits(u) - top) / total,)
+
+
+lean_logsumexp.defvjp(keeping_no_logits, from_new_logits)
+
 SOFT_MAXIMA = {
     "of a product": lambda u: jax.nn.logsumexp(LARGE * u, -1, keepdims=True),
     "of a short sum": lambda u: jax.nn.logsumexp(-LARGE * (1 + squared_distances(u)), -1)[:, None],
     "by hand": lambda u: shifted_by_a_loop(LARGE * u),
+    "in a checkpoint": lambda u: shifted_by_a_loop(LARGE * u, jax.checkpoint),
+    "by a rule that repeats its logits": lean_logsumexp,
 }
 
 
@@ -107,3 +133,41 @@ def test_plain_arithmetic_is_still_computed_again(reading, arrays, store):
     with counting(store) as counts:
         jax.block_until_ready(jax.grad(gradient)(FIELD))
     assert counts.bytes_written // (6 * FIELD.nbytes) == arrays
+
+
+def test_a_logsumexp_over_all_pairs_stores_only_vectors(store):
+    def total(scan, moves):
+        step = lambda logs, seen: (jax.nn.logsumexp(logs[:, None] + moves, 0) + seen, None)
+        return (scan(step, FIELD[0], FIELD[:6])[0] ** 2).sum()
+
+    with uses(store) as counts:
+        found = jax.block_until_ready(jax.grad(total, 1)(disk_scan(store, "residuals"), FIELD))
+    assert_close(found, jax.grad(total, 1)(lax.scan, FIELD))
+    assert counts.bytes_written < FIELD.nbytes
+
+
+@jax.custom_vjp
+def sharing_cotangents(x):
+    return x
+
+
+sharing_cotangents.defvjp(lambda x: (x, None), lambda _, g: (lax.pmean(g, "lanes"),))
+
+
+@pytest.mark.parametrize(
+    "across", [lambda x: x - lax.pmean(x, "lanes"), sharing_cotangents], ids=["step", "rule"]
+)
+def test_a_collective_over_lanes(across, store):
+    def total(scan, u):
+        def step(u, _):
+            x = 1.1 * u + 0.37 * u * u
+            return 0.6 * u + 0.1 * jnp.sin(across(x)) * jnp.cos(x * u) * jnp.exp(-u * u), u * u
+
+        return (scan(step, u, None, 6)[0] ** 2).sum()
+
+    lanes = jnp.stack([FIELD, FIELD.T])
+    gradient = lambda scan: jax.vmap(jax.grad(functools.partial(total, scan)), axis_name="lanes")
+    with uses(store) as counts:
+        found = jax.block_until_ready(jax.jit(gradient(disk_scan(store, "residuals")))(lanes))
+    assert_close(found, gradient(lax.scan)(lanes))
+    assert across is sharing_cotangents or counts.bytes_written < 6 * 2 * lanes.nbytes
