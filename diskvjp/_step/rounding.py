@@ -249,10 +249,10 @@ def _products(eqns: Sequence[JaxprEqn], read_by: Sequence[JaxprEqn]) -> set[Var]
 
 def _may_end_in_a_product(eqn: JaxprEqn) -> bool:
     """XLA divides by multiplying with a reciprocal, and writes out functions such as `exp`."""
-    name, aval = eqn.primitive.name, eqn.outvars[0].aval
+    name = eqn.primitive.name
     if not (name in ELEMENTWISE or _is_an_outer_product(eqn)) or not _is_float(eqn.outvars[0]):
         return False
-    if aval.sharding.spec.unreduced:  # type: ignore[attr-defined]
+    if eqn.outvars[0].aval.sharding.spec.unreduced:  # type: ignore[attr-defined]
         return False
     if name == "mul":
         return not any(map(_is_power_of_two, eqn.invars))
