@@ -74,8 +74,8 @@ class _Search:
                 return self._through(eqn, wanted)
             except (MixesError, StraddlesError):
                 self.is_sure = False
-        elif None in wanted and eqn.primitive.name in REDUCTIONS and not inexact_bytes(eqn.outvars):
-            self.is_sure = False  # As in Equinox's "has any lane failed?", which has no derivative.
+        elif None in wanted and _pools_without_derivative(eqn):
+            self.is_sure = False
         elif _UNKNOWN not in wanted:
             return [[None] * len(eqn.invars)] if None in wanted else []
         return [[_UNKNOWN] * len(eqn.invars)]
@@ -129,6 +129,16 @@ class _Search:
         final = fixpoint(lambda axes: tuple(map(_merged, axes, inputs_for(axes)[1])), tuple(carry))
         consts, _, xs = inputs_for(final)
         return [*consts, *final, *shift(xs, 1)]
+
+
+def _pools_without_derivative(eqn: JaxprEqn) -> bool:
+    """Return whether all lanes may go into it, though no derivative passes from one to another.
+
+    Equinox asks whether any lane has failed. And a gather from a stream first reads the rows of
+    all lanes, as one table.
+    """
+    is_flag = eqn.primitive.name in REDUCTIONS and not inexact_bytes(eqn.outvars)
+    return is_flag or is_op(Rows, eqn)
 
 
 def _through_primitive(eqn: JaxprEqn, which: int, axis: Any) -> Axes:

@@ -70,8 +70,12 @@ def test_a_stopped_lane_counts_for_lanes_that_read_it(is_hidden, rate, store):
 
 def test_a_stream_that_is_first_used_within_a_loop_whose_lanes_stop_apart(store):
     def loss(rate, frames):
-        step = lambda at, u: jnp.sin(rate * u + jax.tree.map(lambda x: x[1:], frames)[at])
-        bounded = lambda stop: lax.fori_loop(0, stop, step, jnp.ones(2))
+        def bounded(stop):
+            frame = lambda at: jax.tree.map(lambda x: x[1:], frames)[at]
+            # The root is NaN in a lane that has stopped.
+            step = lambda at, u: jnp.sin(jnp.sqrt(rate * (stop - at - 0.5)) * u + frame(at))
+            return lax.fori_loop(0, stop, step, jnp.ones(2))
+
         return jax.vmap(bounded)(jnp.array([2, 5, 3])).sum()
 
     frames = np.linspace(0, 1, 12, dtype=np.float32).reshape(6, 2)
