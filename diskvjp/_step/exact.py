@@ -20,7 +20,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from .._loop.adjoint import flat_backward, traceable_gradient
 from .._loop.loop import Loop
-from .._tracing.graph import downstream, producers, upstream
+from .._tracing.graph import Chooser, downstream, producers, upstream
 from .._tracing.jaxprs import variables
 from .._tracing.primitives import FUSIBLE, LINEAR, NEVER_ROUND, REDUCTIONS, SELECTIONS, SMOOTH
 from .._tracing.staged import Staged
@@ -33,7 +33,7 @@ _SOLVES = {"triangular_solve", "tridiagonal_solve"}
 _ARITHMETIC = (FUSIBLE | REDUCTIONS | LINEAR | SMOOTH | _SOLVES) - {"optimization_barrier"}
 _SUMS = "add", "add_any", "sub", "reduce_sum"
 _PICKS = SELECTIONS | {"argmax", "argmin"}
-_REPEATABLE = NEVER_ROUND | {"add", "sub", "mul", "div", "select_n", "convert_element_type"}
+_REPEATABLE = NEVER_ROUND | {"add", "sub", "mul", "select_n", "convert_element_type"}
 
 
 class Exactness(NamedTuple):
@@ -57,7 +57,7 @@ def exactness_of(step: Staged, loop: Loop) -> Exactness:
     flags, is_redone = _uses_of_residuals(loop, len(residuals))
     exact = [atom for atom, flag in zip(residuals, flags, strict=True) if flag]
     picked = [var for eqn in jaxpr.eqns if eqn.primitive.name in _PICKS for var in eqn.invars]
-    values = _nearest(jaxpr, exact, NEVER_ROUND) | _nearest(jaxpr, picked, _REPEATABLE)
+    values = _nearest(jaxpr, exact, _never_rounds) | _nearest(jaxpr, picked, _is_repeatable)
     return Exactness(values, is_redone)
 
 
@@ -81,12 +81,23 @@ def _is_arithmetic(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name in _ARITHMETIC and not decides(eqn)
 
 
-def _nearest(jaxpr: Jaxpr, atoms: Iterable[Any], harmless: frozenset[str]) -> set[Var]:
-    """Return the cheap floats from which these follow by `harmless` primitives alone.
+def _never_rounds(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name in NEVER_ROUND
+
+
+def _is_repeatable(eqn: JaxprEqn) -> bool:
+    """XLA may join two divisions into one. That by a scalar, as by a temperature, is let pass."""
+    if eqn.primitive.name == "div":
+        return not eqn.invars[1].aval.shape  # type: ignore[attr-defined]
+    return eqn.primitive.name in _REPEATABLE
+
+
+def _nearest(jaxpr: Jaxpr, atoms: Iterable[Any], is_harmless: Chooser) -> set[Var]:
+    """Return the cheap floats from which these follow by harmless equations alone.
 
     What is not cheap is stored anyway.
     """
-    matters = lambda eqn: eqn.primitive.name not in harmless
+    matters = lambda eqn: not is_harmless(eqn)
     made = producers(eqn for eqn in jaxpr.eqns if matters(eqn) and is_cheap(eqn))
     behind = upstream(jaxpr.eqns, atoms, stops_at=matters)
     return {var for var in behind if var in made and is_float(var.aval)}
