@@ -16,7 +16,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from .._loop.adjoint import flat_backward, traceable_gradient
 from .._loop.loop import Loop
@@ -86,9 +86,9 @@ def _never_rounds(eqn: JaxprEqn) -> bool:
 
 
 def _is_repeatable(eqn: JaxprEqn) -> bool:
-    """XLA may join two divisions into one. That by a scalar, as by a temperature, is let pass."""
+    """XLA rewrites a division by what else reads its operands, unless the divisor is a literal."""
     if eqn.primitive.name == "div":
-        return not eqn.invars[1].aval.shape  # type: ignore[attr-defined]
+        return isinstance(eqn.invars[1], Literal)
     return eqn.primitive.name in _REPEATABLE
 
 

@@ -88,6 +88,9 @@ lean_logsumexp.defvjp(keeping_no_logits, from_new_logits)
 SOFT_MAXIMA = {
     "of a product": lambda u: jax.nn.logsumexp(LARGE * u, -1, keepdims=True),
     "of a short sum": lambda u: jax.nn.logsumexp(-LARGE * (1 + squared_distances(u)), -1)[:, None],
+    "of a quotient": lambda u: jax.nn.logsumexp(
+        LARGE * (u / (1 + jnp.linalg.norm(u)) + FIELD.T), -1, keepdims=True
+    ),
     "by hand": lambda u: shifted_by_a_loop(LARGE * u),
     "in a checkpoint": lambda u: shifted_by_a_loop(LARGE * u, jax.checkpoint),
     "by a rule that repeats its logits": lean_logsumexp,
