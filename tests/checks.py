@@ -20,6 +20,9 @@ from diskvjp._planner import choose_plan
 
 PARAMS = np.array([0.9, 1.1, 0.7], np.float32)
 
+# As users compile. Only so does XLA join a product and a sum, and round a repeat otherwise.
+optimised = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 3})
+
 
 def loss_through(scan, length=8):
     """A loss with gradients through `init`, `xs` and a closed-over value."""

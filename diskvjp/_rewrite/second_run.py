@@ -4,9 +4,9 @@ A variance needs each frame and the mean of all; a normalised misfit needs each 
 largest. The first run can give the mean, and the second the rest, with no trajectory kept.
 
 The two may round one bit apart. Then `frames - frames.max()` need not be zero at the peak, and
-anything that can tell, such as a comparison, a sign or the derivative of `abs`, would be wrong. So
-would a softmax, in which one bit of a large frame is a large factor. So all that follows from both
-runs must be known to be `SMOOTH`. Otherwise the frames stay stacked.
+anything that can tell, such as a comparison, a sign or the derivative of `abs`, would be wrong. In
+a softmax, one bit of a large frame is a large factor. So all that follows from both runs must be
+known to be `SMOOTH`. Otherwise the frames stay stacked.
 
 A sum over time depends on the order of its terms, so no frame can be counted on to equal it. Where
 frames meet only such sums, kinks may follow too, as in a mean absolute deviation.

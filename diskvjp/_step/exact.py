@@ -20,7 +20,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from .._loop.adjoint import flat_backward, traceable_gradient
 from .._loop.loop import Loop
-from .._tracing.graph import Chooser, downstream, producers, upstream
+from .._tracing.graph import Chooser, downstream, nearest, producers, upstream
 from .._tracing.jaxprs import variables
 from .._tracing.primitives import FUSIBLE, LINEAR, NEVER_ROUND, REDUCTIONS, SELECTIONS, SMOOTH
 from .._tracing.staged import Staged
@@ -97,7 +97,5 @@ def _nearest(jaxpr: Jaxpr, atoms: Iterable[Any], is_harmless: Chooser) -> set[Va
 
     What is not cheap is stored anyway.
     """
-    matters = lambda eqn: not is_harmless(eqn)
-    made = producers(eqn for eqn in jaxpr.eqns if matters(eqn) and is_cheap(eqn))
-    behind = upstream(jaxpr.eqns, atoms, stops_at=matters)
-    return {var for var in behind if var in made and is_float(var.aval)}
+    found = nearest(jaxpr.eqns, atoms, past=is_harmless)
+    return {var for var, eqn in found.items() if is_cheap(eqn) and is_float(var.aval)}

@@ -9,9 +9,9 @@ from .._bridge.lossy import LOSSY
 from .._loop.adjoint import Taped
 from .._loop.loop import Inputs, Loop
 from .._tracing import compat, jaxprs
-from .._tracing.barriers import with_barriers
 from .._tracing.cost import count_work
 from .._tracing.graph import fixpoint, producers
+from .._tracing.interpreter import with_barriers
 from .._tracing.jaxprs import forwarded_inputs, variables
 from .._tracing.staged import Staged, memoized, stage
 from .._tracing.trees import (

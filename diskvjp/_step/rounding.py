@@ -35,9 +35,17 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from .._tracing import compat
-from .._tracing.barriers import with_barriers
-from .._tracing.graph import Chooser, fixpoint, making, never, producers, upstream
-from .._tracing.interpreter import flattened, interpret, staged_of
+from .._tracing.graph import (
+    Chooser,
+    downstream,
+    fixpoint,
+    making,
+    nearest,
+    never,
+    producers,
+    upstream,
+)
+from .._tracing.interpreter import Values, flattened, interpret, staged_of, with_barriers, wrapping
 from .._tracing.jaxprs import (
     all_equations,
     inner_jaxprs,
@@ -112,10 +120,7 @@ def with_rounded_products(
     products = _products(function.jaxpr.eqns, read_by)
 
     def run(*args: Tree) -> Tree:
-        def rule(eqn: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
-            results = zip(eqn.outvars, compat.bind(eqn, operands), strict=True)
-            return [_plus_zero(x, zero_of(*args)) if var in products else x for var, x in results]
-
+        rule = wrapping(products, lambda value: _plus_zero(value, zero_of(*args)))
         return interpret(function, args, rule)
 
     return stage(run, *function.in_types) if products else function
@@ -139,7 +144,10 @@ class Reproducible:
         spine -= producers(filter(self.is_recorded, jaxpr.eqns)).keys()
         edge = _edge(jaxpr, spine, spine_outputs)
         spine_eqns = making(jaxpr.eqns, spine)
-        products = _products(spine_eqns, read_by=spine_eqns)
+        # What `with_rounded_products` has rounded needs no second zero.
+        zeros = self._zeros_in(function, args)
+        sums = [eqn for eqn in spine_eqns if zeros.isdisjoint(variables(eqn.invars))]
+        products = _products(spine_eqns, read_by=sums)
 
         def rule(eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
             on_spine = [var in spine for var in eqn.outvars]
@@ -156,6 +164,12 @@ class Reproducible:
             return results
 
         return interpret(function, args, rule)
+
+    def _zeros_in(self, function: Staged, args: Tree) -> set[Var]:
+        """Return the variables that hold `zero`, in any dtype."""
+        given = [var for var, x in Values.at_start(function, args).items() if x is self.zero]
+        is_other = lambda eqn: eqn.primitive.name not in ("convert_element_type", "complex")
+        return downstream(function.jaxpr.eqns, given, stops_at=is_other)
 
     def _inside(self, eqn: JaxprEqn, on_spine: list[bool]) -> Callable[..., Tree]:
         loop = compat.as_loop(eqn)
@@ -219,25 +233,17 @@ def _edge(jaxpr: Jaxpr, spine: set[Var], spine_outputs: Sequence[bool]) -> set[V
     aside = [var for var, flag in zip(jaxpr.outvars, spine_outputs, strict=True) if not flag]
     aside += [var for eqn in jaxpr.eqns if spine.isdisjoint(eqn.outvars) for var in eqn.invars]
     compared = (var for eqn in jaxpr.eqns if eqn.primitive.name == "eq" for var in eqn.invars)
-    return {
-        *_rounded(aside, producers(making(jaxpr.eqns, spine))),
-        *_rounded(compared, producers(jaxpr.eqns)),
-    }
+    return _rounded(making(jaxpr.eqns, spine), aside) | _rounded(jaxpr.eqns, compared)
 
 
-def _rounded(read: Iterable[Any], makers: dict[Var, JaxprEqn]) -> set[Var]:
+def _rounded(eqns: Sequence[JaxprEqn], read: Iterable[Any]) -> set[Var]:
     """Return the results of arithmetic among these values, or behind moves that made them."""
-    found, seen, waiting = set(), set(), variables(read)
-    while waiting:
-        if (var := waiting.pop()) in seen or var not in makers:
-            continue
-        seen.add(var)
-        eqn = makers[var]
-        if eqn.primitive.name in MOVES:  # A move does not round, but what it moves may.
-            waiting += variables(eqn.invars)
-        elif eqn.primitive.name in _RESHAPED_BY_READERS and any(map(_is_float, (*eqn.invars, var))):
-            found.add(var)
-    return found
+    found = nearest(eqns, read, past=lambda eqn: eqn.primitive.name in MOVES)
+    return {
+        var
+        for var, eqn in found.items()
+        if eqn.primitive.name in _RESHAPED_BY_READERS and any(map(_is_float, (*eqn.invars, var)))
+    }
 
 
 def _products(eqns: Sequence[JaxprEqn], read_by: Sequence[JaxprEqn]) -> set[Var]:

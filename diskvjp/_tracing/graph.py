@@ -34,6 +34,13 @@ def upstream(eqns: Sequence[JaxprEqn], atoms: Iterable[Any], stops_at: Chooser =
     return found
 
 
+def nearest(eqns: Sequence[JaxprEqn], atoms: Iterable[Any], past: Chooser) -> dict[Var, JaxprEqn]:
+    """Look back from these variables, `past` some equations. Return the results of the others."""
+    stops_at = lambda eqn: not past(eqn)
+    behind = upstream(eqns, atoms, stops_at)
+    return {var: eqn for var, eqn in producers(filter(stops_at, eqns)).items() if var in behind}
+
+
 def downstream(
     eqns: Iterable[JaxprEqn], sources: Iterable[Var], stops_at: Chooser = never
 ) -> set[Var]:

@@ -52,6 +52,21 @@ def retrace(function: Staged, rule: Rule) -> Staged:
     return stage(lambda *args: interpret(function, args, rule), *function.in_types)
 
 
+def wrapping(chosen: Container[Var], wrap: Callable[[Any], Any]) -> Rule:
+    """Return the rule that passes the `chosen` values through `wrap`, and changes nothing else."""
+
+    def rule(eqn: JaxprEqn, args: list[Any]) -> list[Any]:
+        results = zip(eqn.outvars, compat.bind(eqn, args), strict=True)
+        return [wrap(value) if var in chosen else value for var, value in results]
+
+    return rule
+
+
+def with_barriers(function: Staged, chosen: Container[Var]) -> Staged:
+    """Put an `optimization_barrier` after chosen values, so that XLA keeps each as an array."""
+    return retrace(function, wrapping(chosen, jax.lax.optimization_barrier)) if chosen else function
+
+
 def jvp_of(eqn: JaxprEqn) -> Staged:
     """Return `(args, tangents) -> (results, tangents)`, with a tangent for each inexact operand."""
     types: Any = tuple(var.aval for var in eqn.invars)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from checks import assert_close, settled, temporary_bytes, uses
+from checks import assert_close, optimised, settled, temporary_bytes, uses
 from jax import lax
 
 import diskvjp
@@ -121,8 +121,7 @@ def test_a_sharp_softmax_over_time_takes_the_same_frames_three_times(store):
         weights = jnp.exp(1.3e7 * frames - (1.3e7 * frames).max(0))
         return (lax.stop_gradient(weights / weights.sum(0)) * frames).mean()
 
-    optimised = {"xla_backend_optimization_level": 3}
-    both = lambda loss: jax.jit(jax.value_and_grad(loss), compiler_options=optimised)(0.9)
+    both = lambda loss: optimised(jax.value_and_grad(loss))(0.9)
     with uses(store):
         found = jax.block_until_ready(both(diskvjp.offload(loss, store=store, memory=MEMORY)))
     assert store.stats().bytes_written > FRAMES.nbytes

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from checks import assert_close, assert_same_bits, uses
+from checks import assert_close, assert_same_bits, optimised, uses
 from jax import lax
 
 import diskvjp
@@ -391,7 +391,6 @@ def test_what_is_computed_from_a_stream_may_meet_its_own_extreme(name, store):
     """A stream cannot stay stacked, so its two runs must be equal."""
     loss = lambda p, data: TELLS_ROUNDING[name](0.3 * data * data + 0.7 * data) * rollout(p).mean()
     data = np.random.default_rng(0).normal(size=OBSERVED.shape).astype(np.float32)
-    optimised = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 3})
     with uses(store):
         ours = optimised(jax.value_and_grad(diskvjp.offload(loss, store=store)))
         assert_close(ours(RATE, diskvjp.stream(data)), jax.value_and_grad(loss)(RATE, data))

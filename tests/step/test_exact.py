@@ -5,13 +5,11 @@ import functools
 import jax
 import jax.numpy as jnp
 import pytest
-from checks import assert_close, counting, uses
+from checks import assert_close, counting, optimised, uses
 from jax import lax
 
 import diskvjp
 
-# Only with these does XLA join a product and a sum, and so round a repeat otherwise.
-optimised = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 3})
 FIELD = jax.random.uniform(jax.random.key(0), (64, 64))
 LARGE = 1.3e7
 OFFSETS = LARGE * FIELD.T

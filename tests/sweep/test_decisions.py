@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from checks import PARAMS, assert_close, counting, uses, with_checkpoints
+from checks import PARAMS, assert_close, counting, optimised, uses, with_checkpoints
 from jax import lax
 
 import diskvjp
@@ -214,8 +214,7 @@ def test_diffrax_loses_no_observation_at_the_end_of_a_segment(solver, count, sto
         return jnp.sum(weights * jnp.mean(solution.ys**2, 1))
 
     def each(loss):
-        optimised = {"xla_backend_optimization_level": 3}
-        gradient = jax.jit(jax.grad(loss), compiler_options=optimised)
+        gradient = optimised(jax.grad(loss))
         return jnp.stack([gradient(0.5, one) for one in np.eye(count, dtype=np.float32)])
 
     with uses(store):

@@ -8,14 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from checks import PARAMS, counting, with_checkpoints
+from checks import PARAMS, counting, optimised, with_checkpoints
 from jax import lax
 
 import diskvjp
 from benchmarks import gradients, speed, workloads
 from diskvjp._plan import planning
 
-OPTIMISED = {"xla_backend_optimization_level": 3}
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
@@ -25,9 +24,8 @@ def differences(caplog, store):
     caplog.set_level(logging.DEBUG, "diskvjp")
 
     def run(function, *args):
-        optimised = jax.jit(function, compiler_options=OPTIMISED)
         with counting(store) as counts:
-            jax.block_until_ready(optimised(*args))
+            jax.block_until_ready(optimised(function)(*args))
         assert counts.records_read > 0
         return [message for message in caplog.messages if "not bit for bit" in message]
 
@@ -107,5 +105,5 @@ def test_a_forward_pass_that_knows_constants_which_its_pullback_does_not(scan, d
         step = lambda u, _: (lorenz(u, forcing) / weights * jnp.exp(jnp.log(weights)), None)
         return scan(step, 8 + jnp.sin(jnp.arange(40.0)), None, 48)[0].sum()
 
-    forward = jax.jit(lambda forcing: jax.vjp(loss, forcing)[1], compiler_options=OPTIMISED)
+    forward = optimised(lambda forcing: jax.vjp(loss, forcing)[1])
     assert differences(lambda pullback: pullback(1.0), forward(8.0)) == []

@@ -1,0 +1,74 @@
+"""The zeros and barriers that make a step round alike, and those that keep its fusions short."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from checks import assert_same_bits, optimised
+from jax import lax
+
+from diskvjp._step.repeated_work import without_repeated_work
+from diskvjp._step.rounding import (
+    Reproducible,
+    fenced,
+    negative_zero,
+    reproduced,
+    with_rounded_products,
+)
+from diskvjp._tracing.graph import never, producers
+from diskvjp._tracing.staged import stage
+
+A, B, C = np.random.default_rng(0).normal(size=(3, 8, 8)).astype(np.float32)
+
+
+def staged(function, *args):
+    return stage(function, *map(jax.typeof, args))
+
+
+def names(function):
+    return [eqn.primitive.name for eqn in function.jaxpr.eqns]
+
+
+def test_a_product_is_rounded_before_its_sum_as_numpy_rounds_it():
+    """The loop is small enough to become one kernel, in which older XLA sees through barriers."""
+    step = lambda a, b, c: lax.scan(lambda x, _: (x * b + c, None), a, None, 3)[0]
+    function = staged(step, A, B, C)
+    found = optimised(lambda *args: reproduced(function, *args))(A, B, C)
+    assert_same_bits(found, ((A * B + C) * B + C) * B + C)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, np.complex64])
+def test_a_product_gets_only_one_zero(dtype):
+    args = A.astype(dtype), B.astype(dtype), negative_zero()
+    step = staged(lambda a, b, zero: a * b + a, *args)
+    once = with_rounded_products(step, step.jaxpr.eqns, lambda a, b, zero: zero)
+    again = staged(lambda *args: Reproducible(args[-1], never).run(once, args, [True]), *args)
+    assert [names(each).count("add") for each in (step, once, again)] == [1, 2, 2]
+
+
+@pytest.mark.parametrize(
+    ("shared", "fences"),
+    [
+        (lambda a: lax.dot(a, a), ["dot_general"]),
+        (lambda a: lax.reduce_sum(a, [0]), ["reduce_sum"]),
+        (lambda a: lax.sin(a).T, ["sin"]),
+        (lambda a: a.T, []),
+    ],
+)
+def test_what_the_spine_shares_with_another_result_is_fenced(shared, fences):
+    def step(a):
+        value = shared(a)
+        return jnp.cos(value), -value
+
+    jaxpr = fenced(staged(step, A), [True, False]).jaxpr
+    barriers = [eqn for eqn in jaxpr.eqns if eqn.primitive.name == "optimization_barrier"]
+    assert [producers(jaxpr.eqns)[eqn.invars[0]].primitive.name for eqn in barriers] == fences
+
+
+@pytest.mark.parametrize(("length", "longest"), [(60, 60), (300, 64)])
+def test_only_a_very_long_chain_of_small_arrays_is_cut(length, longest):
+    chain = lambda x: functools.reduce(lambda x, _: lax.sin(x), range(length), x)
+    parts = " ".join(names(without_repeated_work(staged(chain, A)))).split("optimization_barrier")
+    assert max(part.split().count("sin") for part in parts) == longest
