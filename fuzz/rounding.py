@@ -103,6 +103,30 @@ _OPERATIONS = {
     "peak in a checkpoint": _seeking(_peak_in_a_checkpoint),
 }
 
+# What a backward step may compute again on the way to a sharp softmax.
+_ON_LOGITS = {
+    "factor": lambda x, u: 0.73 * x,
+    "divisor": lambda x, u: x / 1.3,
+    "offset": lambda x, u: x + 3.1e6,
+    "difference": lambda x, u: 7.7e6 - x,
+    "fixed factors": lambda x, u: x * (2 + pattern(x)),
+    "fixed offsets": lambda x, u: x + 1e7 * pattern(x),
+    "scalar factor": lambda x, u: x * (1 + u[0] ** 2),
+    "scalar offset": lambda x, u: x + 1e7 * u[0],
+    "common factor": lambda x, u: 0.3 * x + 0.3 * (1e7 * u),
+    "roll": lambda x, u: jnp.roll(x, 1),
+}
+
+
+def _soft_peak(steps: list[tuple[str, bool]], a: Array, u: Array) -> Array:
+    """It starts from three dear values, so that a later one is stored. Some have another reader."""
+    x = 1e7 * (jnp.cumsum(a) / a.size + _fixed_matrix(a) @ a + _fixed_matrix(a) @ u + pattern(a))
+    aside = jnp.zeros((), a.dtype)
+    for name, is_read in steps:
+        x = _ON_LOGITS[name](x, u)
+        aside += jnp.sin(x / 1e7).mean() if is_read else 0
+    return jax.nn.logsumexp(x) / 1e7 + aside
+
 
 def build(program: Program, side: Side, random: Callable) -> tuple[Callable, Args]:
     def function(args: Args, settings: Any) -> Any:
@@ -111,7 +135,10 @@ def build(program: Program, side: Side, random: Callable) -> tuple[Callable, Arg
             for name, left, right in program["chain"]:
                 values.append(_OPERATIONS[name](side, values[left], values[right]))
             new = 0.4 * carry[0] + 0.3 * jnp.sin(values[-1])
-            return (new, 0.3 * carry[1] + _bounded(values[-2])), values[program["output"]]
+            output = values[program["output"]]
+            if program["logits"]:
+                output += _soft_peak(program["logits"], _bounded(output), carry[1])
+            return (new, 0.3 * carry[1] + _bounded(values[-2])), output
 
         return list(side.scan(step, (args["start"], args["start"][::-1]), None, _LENGTH)), []
 
@@ -128,6 +155,7 @@ def programs(draw: st.DrawFn) -> Program:
     ]
     lanes = [("vmap", ("start",))] if draw(one_in(3)) else []
     recomputing = {"strategy": "carries", "segment_length": draw(st.sampled_from([2, 3, _LENGTH]))}
+    on_logits = st.tuples(st.sampled_from(list(_ON_LOGITS)), st.booleans())
     return {
         "family": "rounding",
         "length": _LENGTH,
@@ -138,4 +166,5 @@ def programs(draw: st.DrawFn) -> Program:
         "caller": ("optimised",),
         "options": draw(options(_LENGTH)) if draw(one_in(4)) else recomputing,
         "x64": draw(st.booleans()),
+        "logits": draw(st.lists(on_logits, min_size=2, max_size=4)) if draw(one_in(2)) else [],
     }

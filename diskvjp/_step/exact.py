@@ -9,7 +9,7 @@ barrier, which makes it one array for all its readers, and which `residuals.py` 
 
 In a softmax's `exp(x - peak)`, the largest `x` must cancel, however large it is. To store `x` would
 be dear, since it is often all pairs of two vectors. So on the way to an extreme, only what
-`rounding.py` cannot make repeatable is exact: sums along an axis, roots and other functions.
+`repeats.py` cannot make repeatable is exact: sums along an axis, roots and other functions.
 """
 
 from collections.abc import Iterable

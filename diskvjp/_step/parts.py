@@ -28,8 +28,9 @@ from .._tracing.trees import (
 )
 from .exact import exactness_of
 from .packing import with_packed_residuals
+from .repeats import rounding_alike
 from .residuals import rebuilding, values_to_store
-from .rounding import fenced, negative_zero, with_rounded_products
+from .rounding import fenced, negative_zero
 from .tuning import tuned
 from .windows import Windows, windows_of
 
@@ -126,7 +127,7 @@ def take_apart(loop: Loop) -> Parts:
     # `undo_step` rounds the backward step's copies. `step` and `rebuild` still share variables.
     barriers = [eqn for eqn in step.jaxpr.eqns if eqn.primitive.name == "optimization_barrier"]
     repeated = [*rebuild.jaxpr.eqns, *(step.jaxpr.eqns if exact.is_redone else barriers)]
-    step = with_rounded_products(step, repeated, lambda args: args.consts[-1])
+    step = rounding_alike(step, repeated, lambda args: args.consts)
     if not is_lossy:  # A codec scales each array by itself, and a stack mixes unlike magnitudes.
         step, rebuild = with_packed_residuals(step, rebuild)
     step = fenced(step, carry_flags(step, needed))

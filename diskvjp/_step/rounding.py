@@ -13,11 +13,6 @@ depends on, and two things keep it the same.
   product. That changes no number, and contracted or not, the product is rounded before its sum. It
   costs one operation, where `_rewrite/rounded.py`, which has no such constant, needs three.
 
-The backward step computes most residuals again (`residuals.py`), and a checkpoint or a custom rule
-may repeat more. The products in what is repeated are rounded too, in both steps. Otherwise, with a
-stored `shift`, `exp(rate * x - shift)` would cancel in one of them only, which matters if `x` is
-large.
-
 A value that is tested for equality gets a barrier too. The derivative of a maximum finds it so, and
 is NaN if XLA has computed the elements twice, with different rounding.
 """
@@ -45,7 +40,7 @@ from .._tracing.graph import (
     producers,
     upstream,
 )
-from .._tracing.interpreter import Values, flattened, interpret, staged_of, with_barriers, wrapping
+from .._tracing.interpreter import Values, flattened, interpret, staged_of, with_barriers
 from .._tracing.jaxprs import (
     all_equations,
     inner_jaxprs,
@@ -61,14 +56,15 @@ from .._tracing.trees import Tree, is_float
 _STEP_FUNCTIONS = ("floor", "ceil", "round", "sign", "rem")
 _NO_PRODUCTS = frozenset(
     """
-    abs add add_any complex conj convert_element_type imag max min neg real select_n sub
+    abs add add_any complex conj convert_element_type imag max min neg real reduce_precision
+    select_n sub
     """.split()  # noqa: SIM905
 )
 # These cannot be contracted with a product that they read. Anything else may hold or lead to a sum:
 # even a barrier, which older XLA drops before it fuses.
 _NO_SUMS = ("mul", "div", "square", "integer_pow", "sqrt", "rsqrt")
-# XLA also turns a matrix product round, or joins two sums, if nothing else reads the first result.
-_RESHAPED_BY_READERS = ELEMENTWISE | {"dot_general", "conv_general_dilated", "reduce_sum"}
+# XLA rewrites these by who reads them: it even turns a matrix product round, or joins two sums.
+ARITHMETIC = ELEMENTWISE | {"dot_general", "conv_general_dilated", "reduce_sum"}
 
 
 def decides(eqn: JaxprEqn) -> bool:
@@ -110,22 +106,6 @@ def fenced(step: Staged, spine_outputs: Sequence[bool]) -> Staged:
     return with_barriers(step, _edge(step.jaxpr, spine, spine_outputs))
 
 
-def with_rounded_products(
-    function: Staged, read_by: Sequence[JaxprEqn], zero_of: Callable[..., jax.Array]
-) -> Staged:
-    """Return a function none of whose products is contracted with any of some equations.
-
-    `zero_of` finds `negative_zero()` among its arguments.
-    """
-    products = _products(function.jaxpr.eqns, read_by)
-
-    def run(*args: Tree) -> Tree:
-        rule = wrapping(products, lambda value: _plus_zero(value, zero_of(*args)))
-        return interpret(function, args, rule)
-
-    return stage(run, *function.in_types) if products else function
-
-
 @dataclasses.dataclass(frozen=True)
 class Reproducible:
     """Runs a function so that it gives the same bits in any sweep, in its loops and branches too.
@@ -144,7 +124,7 @@ class Reproducible:
         spine -= producers(filter(self.is_recorded, jaxpr.eqns)).keys()
         edge = _edge(jaxpr, spine, spine_outputs)
         spine_eqns = making(jaxpr.eqns, spine)
-        # What `with_rounded_products` has rounded needs no second zero.
+        # What `repeats.py` has rounded needs no second zero.
         zeros = self._zeros_in(function, args)
         sums = [eqn for eqn in spine_eqns if zeros.isdisjoint(variables(eqn.invars))]
         products = _products(spine_eqns, read_by=sums)
@@ -159,7 +139,7 @@ class Reproducible:
                 return compat.rebuild(eqn, args, self._inside(eqn, on_spine))
             results = []
             for var, value in zip(eqn.outvars, compat.bind(eqn, args), strict=True):
-                value = _plus_zero(value, self.zero) if var in products else value
+                value = plus_zero(value, self.zero) if var in products else value
                 results.append(lax.optimization_barrier(value) if var in edge else value)
             return results
 
@@ -188,7 +168,11 @@ class Reproducible:
         return run
 
 
-def _plus_zero(value: jax.Array, zero: jax.Array) -> jax.Array:
+def takes_a_zero(var: Any) -> bool:
+    return _is_float(var) and not var.aval.sharding.spec.unreduced
+
+
+def plus_zero(value: jax.Array, zero: jax.Array) -> jax.Array:
     zero = zero.astype(jnp.finfo(value.dtype).dtype)
     zero = lax.complex(zero, zero) if jnp.iscomplexobj(value) else zero
     return compat.with_weak_type(value + zero, jax.typeof(value).weak_type)
@@ -242,7 +226,7 @@ def _rounded(eqns: Sequence[JaxprEqn], read: Iterable[Any]) -> set[Var]:
     return {
         var
         for var, eqn in found.items()
-        if eqn.primitive.name in _RESHAPED_BY_READERS and any(map(_is_float, (*eqn.invars, var)))
+        if eqn.primitive.name in ARITHMETIC and any(map(_is_float, (*eqn.invars, var)))
     }
 
 
@@ -250,15 +234,13 @@ def _products(eqns: Sequence[JaxprEqn], read_by: Sequence[JaxprEqn]) -> set[Var]
     """Return the results of some equations that might be contracted with a sum among others."""
     readers = (eqn for eqn in read_by if eqn.primitive.name not in _NO_SUMS)
     read = set(variables(var for eqn in readers for var in eqn.invars))
-    return read.intersection(producers(filter(_may_end_in_a_product, eqns)))
+    return read.intersection(producers(filter(may_end_in_a_product, eqns)))
 
 
-def _may_end_in_a_product(eqn: JaxprEqn) -> bool:
+def may_end_in_a_product(eqn: JaxprEqn) -> bool:
     """XLA divides by multiplying with a reciprocal, and writes out functions such as `exp`."""
     name = eqn.primitive.name
-    if not (name in ELEMENTWISE or _is_an_outer_product(eqn)) or not _is_float(eqn.outvars[0]):
-        return False
-    if eqn.outvars[0].aval.sharding.spec.unreduced:  # type: ignore[attr-defined]
+    if not (name in ELEMENTWISE or _is_an_outer_product(eqn)) or not takes_a_zero(eqn.outvars[0]):
         return False
     if name == "mul":
         return not any(map(_is_power_of_two, eqn.invars))

@@ -10,7 +10,7 @@ from .._tracing.graph import downstream
 from .._tracing.staged import Staged, memoized, stage
 from .._tracing.trees import Tree
 from .parts import take_apart
-from .rounding import with_rounded_products
+from .repeats import rounding_alike
 from .tuning import tuned
 
 
@@ -37,5 +37,5 @@ def undo_step(adjoint: Adjoint, platform: str) -> Staged:
     jaxpr, saved_count = step.jaxpr, len(jax.tree.leaves(saved_types))
     reached = downstream(jaxpr.eqns, jaxpr.invars[saved_count:])
     repeated = [eqn for eqn in jaxpr.eqns if reached.isdisjoint(eqn.outvars)]
-    step = with_rounded_products(step, repeated, lambda args: args.consts.shared[-1])
+    step = rounding_alike(step, repeated, lambda args: args.consts.shared)
     return tuned(step, platform)

@@ -4,6 +4,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from checks import assert_close, counting, optimised, uses
 from jax import lax
@@ -109,6 +110,46 @@ def test_a_soft_maximum_of_large_numbers(name, store, strategy):
     with uses(store):
         found = jax.block_until_ready(gradient(disk_scan(store, strategy)))
     assert_close(found, gradient(lax.scan))
+
+
+MERGED = {
+    "two offsets": (lambda x: LARGE * x + 3.3e6, lambda x, u: x + 7.77e6),
+    "two fixed arrays": (lambda x: LARGE * x + OFFSETS, lambda x, u: x + LARGE * FIELD),
+    "three factors": (lambda x: x, lambda x, u: LARGE * (0.4 * x * (1 + u[0, 0]))),
+    "half floats": (
+        lambda x: x.astype(jnp.bfloat16) + FIELD.astype(jnp.bfloat16),
+        lambda x, u: 300 * x.astype(np.float32),
+    ),
+}
+
+
+@jax.custom_jvp
+def shifted(rows, zeros):
+    """The gradient for `zeros` is the sum of each row's cotangent."""
+    return rows
+
+
+shifted.defjvp(lambda args, tangents: (args[0], tangents[0] + tangents[1][:, None]))
+
+
+@pytest.mark.parametrize(("first", "then"), MERGED.values(), ids=MERGED)
+def test_a_softmax_sums_to_one_where_xla_would_merge_two_operations(first, then, store):
+    """The first result is stored. Each step then has other operations, or other readers."""
+
+    def total(scan, zeros, u):
+        def step(u, _):
+            x = first((u @ FIELD + u @ FIELD.T + FIELD @ u) / 64)
+            peaks = jax.nn.logsumexp(shifted(then(x, u), zeros), -1)
+            return 0.6 * u + 0.3 * u * u, peaks.sum() + jnp.sin(x).mean()
+
+        return scan(step, u, None, 3)[1].sum()
+
+    def weights(scan):
+        return optimised(jax.grad(total, (1, 2)), static_argnums=0)(scan, jnp.zeros(64), FIELD)[0]
+
+    with uses(store):
+        found = jax.block_until_ready(weights(disk_scan(store, "residuals")))
+    assert_close(found, weights(lax.scan))
 
 
 def test_a_chaotic_inner_loop_runs_again_from_the_constants_that_it_had(store):

@@ -10,12 +10,12 @@ from checks import assert_same_bits, optimised
 from jax import lax
 
 from diskvjp._step.repeated_work import without_repeated_work
+from diskvjp._step.repeats import rounding_alike
 from diskvjp._step.rounding import (
     Reproducible,
     fenced,
     negative_zero,
     reproduced,
-    with_rounded_products,
 )
 from diskvjp._tracing.graph import never, producers
 from diskvjp._tracing.staged import stage
@@ -42,9 +42,9 @@ def test_a_product_is_rounded_before_its_sum_as_numpy_rounds_it():
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, np.complex64])
 def test_a_product_gets_only_one_zero(dtype):
     args = A.astype(dtype), B.astype(dtype), negative_zero()
-    step = staged(lambda a, b, zero: a * b + a, *args)
-    once = with_rounded_products(step, step.jaxpr.eqns, lambda a, b, zero: zero)
-    again = staged(lambda *args: Reproducible(args[-1], never).run(once, args, [True]), *args)
+    step = stage(lambda args: args[0] * args[1] + args[0], tuple(map(jax.typeof, args)))
+    once = rounding_alike(step, step.jaxpr.eqns, lambda args: args[2:])
+    again = staged(lambda *args: Reproducible(args[-1], never).run(once, (args,), [True]), *args)
     assert [names(each).count("add") for each in (step, once, again)] == [1, 2, 2]
 
 
