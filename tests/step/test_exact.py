@@ -4,7 +4,6 @@ import functools
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 from checks import assert_close, counting, optimised, uses
 from jax import lax
@@ -113,13 +112,10 @@ def test_a_soft_maximum_of_large_numbers(name, store, strategy):
 
 
 MERGED = {
-    "two offsets": (lambda x: LARGE * x + 3.3e6, lambda x, u: x + 7.77e6),
-    "two fixed arrays": (lambda x: LARGE * x + OFFSETS, lambda x, u: x + LARGE * FIELD),
-    "three factors": (lambda x: x, lambda x, u: LARGE * (0.4 * x * (1 + u[0, 0]))),
-    "half floats": (
-        lambda x: x.astype(jnp.bfloat16) + FIELD.astype(jnp.bfloat16),
-        lambda x, u: 300 * x.astype(np.float32),
-    ),
+    "two offsets": lambda x, u, read: read(LARGE * x + 3.3e6) + 7.77e6,
+    "two fixed arrays": lambda x, u, read: read(LARGE * x + OFFSETS) + LARGE * FIELD,
+    "three factors": lambda x, u, read: LARGE * (0.4 * x * (1 + u[0, 0])),
+    "half floats": lambda x, u, read: 300 * jnp.float32(jnp.bfloat16(x) + jnp.bfloat16(FIELD)),
 }
 
 
@@ -132,15 +128,17 @@ def shifted(rows, zeros):
 shifted.defjvp(lambda args, tangents: (args[0], tangents[0] + tangents[1][:, None]))
 
 
-@pytest.mark.parametrize(("first", "then"), MERGED.values(), ids=MERGED)
-def test_a_softmax_sums_to_one_where_xla_would_merge_two_operations(first, then, store):
-    """The first result is stored. Each step then has other operations, or other readers."""
+@pytest.mark.parametrize("name", MERGED)
+def test_a_softmax_sums_to_one_where_xla_would_merge_two_operations(name, store):
+    """What a sine reads too is stored, so that only the forward step has both operations."""
 
     def total(scan, zeros, u):
         def step(u, _):
-            x = first((u @ FIELD + u @ FIELD.T + FIELD @ u) / 64)
-            peaks = jax.nn.logsumexp(shifted(then(x, u), zeros), -1)
-            return 0.6 * u + 0.3 * u * u, peaks.sum() + jnp.sin(x).mean()
+            sines = []
+            read = lambda x: sines.append(jnp.sin(x).mean()) or x
+            logits = MERGED[name]((u @ FIELD + u @ FIELD.T + FIELD @ u) / 64, u, read)
+            peaks = jax.nn.logsumexp(shifted(logits, zeros), -1)
+            return 0.6 * u + 0.3 * u * u, peaks.sum() + sum(sines)
 
         return scan(step, u, None, 3)[1].sum()
 
