@@ -115,17 +115,28 @@ _ON_LOGITS = {
     "scalar offset": lambda x, u: x + 1e7 * u[0],
     "common factor": lambda x, u: 0.3 * x + 0.3 * (1e7 * u),
     "roll": lambda x, u: jnp.roll(x, 1),
+    "quotient": lambda x, u: x / (2 + u * u),
+    "scalar divisor": lambda x, u: x / (1 + u[0] ** 2),
+    "root": lambda x, u: x / jnp.sqrt(1 + u * u),
+    "short sum": lambda x, u: (x[:, None] * (1 + u[:3] ** 2)).sum(1),
+}
+_PEAKS = {
+    "max": jnp.max,
+    "segment_max": lambda x: jax.ops.segment_max(x, np.zeros(x.size, np.int32), 1)[0],
+    "scan": lambda x: lax.scan(lambda top, one: (jnp.maximum(top, one), None), x[0], x)[0],
+    "halves": lambda x: jnp.maximum(x[:2].max(), x[2:].max()),
 }
 
 
-def _soft_peak(steps: list[tuple[str, bool]], a: Array, u: Array) -> Array:
+def _soft_peak(program: Program, a: Array, u: Array) -> Array:
     """It starts from three dear values, so that a later one is stored. Some have another reader."""
     x = 1e7 * (jnp.cumsum(a) / a.size + _fixed_matrix(a) @ a + _fixed_matrix(a) @ u + pattern(a))
     aside = jnp.zeros((), a.dtype)
-    for name, is_read in steps:
+    for name, is_read in program["logits"]:
         x = _ON_LOGITS[name](x, u)
         aside += jnp.sin(x / 1e7).mean() if is_read else 0
-    return jax.nn.logsumexp(x) / 1e7 + aside
+    peak = _PEAKS[program["peak"]](lax.stop_gradient(x))
+    return (peak + jnp.log(jnp.exp(x - peak).sum())) / 1e7 + aside
 
 
 def build(program: Program, side: Side, random: Callable) -> tuple[Callable, Args]:
@@ -137,7 +148,7 @@ def build(program: Program, side: Side, random: Callable) -> tuple[Callable, Arg
             new = 0.4 * carry[0] + 0.3 * jnp.sin(values[-1])
             output = values[program["output"]]
             if program["logits"]:
-                output += _soft_peak(program["logits"], _bounded(output), carry[1])
+                output += _soft_peak(program, _bounded(output), carry[1])
             return (new, 0.3 * carry[1] + _bounded(values[-2])), output
 
         return list(side.scan(step, (args["start"], args["start"][::-1]), None, _LENGTH)), []
@@ -167,4 +178,5 @@ def programs(draw: st.DrawFn) -> Program:
         "options": draw(options(_LENGTH)) if draw(one_in(4)) else recomputing,
         "x64": draw(st.booleans()),
         "logits": draw(st.lists(on_logits, min_size=2, max_size=4)) if draw(one_in(2)) else [],
+        "peak": draw(st.sampled_from(list(_PEAKS))),
     }

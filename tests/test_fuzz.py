@@ -14,8 +14,7 @@ from fuzz.__main__ import main
 from fuzz.drawing import words
 from fuzz.judge import FAMILIES, Outcome, judge
 
-# Seeds 34, 64 and 180 were wrong in 0.1.0: by an index, a stale rule and a decision. Without the
-# rules for rounding, seed 0 of that family is wrong and seed 2 drifts.
+# Seeds 34, 64 and 180 were wrong in 0.1.0: by an index, a stale rule and a decision.
 SLICES = [("loops", (8, 34, 64, 180)), ("trajectories", (25, 55, 111)), ("rounding", (0, 2))]
 
 SMALL = {

@@ -9,7 +9,8 @@ barrier, which makes it one array for all its readers, and which `residuals.py` 
 
 In a softmax's `exp(x - peak)`, the largest `x` must cancel, however large it is. To store `x` would
 be dear, since it is often all pairs of two vectors. So on the way to an extreme, only what
-`repeats.py` cannot make repeatable is exact: sums along an axis, roots and other functions.
+`repeats.py` cannot make repeatable is exact: sums along an axis, roots and other functions. A peak
+can be found in many ways, so the same holds on the way to an exponential that one may have shifted.
 """
 
 from collections.abc import Iterable
@@ -33,6 +34,7 @@ _SOLVES = {"triangular_solve", "tridiagonal_solve"}
 _ARITHMETIC = (FUSIBLE | REDUCTIONS | LINEAR | SMOOTH | _SOLVES) - {"optimization_barrier"}
 _SUMS = "add", "add_any", "sub", "reduce_sum"
 _PICKS = SELECTIONS | {"argmax", "argmin"}
+_EXPONENTIALS = "exp", "exp2", "expm1", "logistic", "tanh"
 _REPEATABLE = NEVER_ROUND | {"add", "sub", "mul", "select_n", "convert_element_type"}
 
 
@@ -57,6 +59,7 @@ def exactness_of(step: Staged, loop: Loop) -> Exactness:
     flags, is_redone = _uses_of_residuals(loop, len(residuals))
     exact = [atom for atom, flag in zip(residuals, flags, strict=True) if flag]
     picked = [var for eqn in jaxpr.eqns if eqn.primitive.name in _PICKS for var in eqn.invars]
+    picked += _shifted_exponents(jaxpr)
     values = _nearest(jaxpr, exact, _never_rounds) | _nearest(jaxpr, picked, _is_repeatable)
     return Exactness(values, is_redone)
 
@@ -75,6 +78,21 @@ def _uses_of_residuals(loop: Loop, count: int) -> tuple[list[bool], bool]:
     sums = producers(eqn for eqn in eqns if eqn.primitive.name in _SUMS).keys()
     is_redone = any(is_float(var.aval) for var in sums - reached)
     return [var in exact for var in residuals], is_redone or not is_flat
+
+
+def _shifted_exponents(jaxpr: Jaxpr) -> list[Var]:
+    peaks = producers(filter(_may_find_a_peak, jaxpr.eqns))
+    ends_it = lambda eqn: eqn.primitive.name not in _REPEATABLE | {"div"}
+    shifted = downstream(jaxpr.eqns, peaks, stops_at=ends_it)
+    exponents = (eqn.invars[0] for eqn in jaxpr.eqns if eqn.primitive.name in _EXPONENTIALS)
+    return [var for var in variables(exponents) if var in shifted]
+
+
+def _may_find_a_peak(eqn: JaxprEqn) -> bool:
+    """Anything unknown may: a loop, a pooling, a `segment_max`, a collective."""
+    if eqn.primitive.name in ("max", "min"):
+        return not any(isinstance(operand, Literal) for operand in eqn.invars)
+    return eqn.primitive.name not in _ARITHMETIC
 
 
 def _is_arithmetic(eqn: JaxprEqn) -> bool:

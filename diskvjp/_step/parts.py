@@ -30,7 +30,7 @@ from .exact import exactness_of
 from .packing import with_packed_residuals
 from .repeats import rounding_alike
 from .residuals import rebuilding, values_to_store
-from .rounding import fenced, negative_zero
+from .rounding import fenced, negative_zero, opaque_scalars, reproduced
 from .tuning import tuned
 from .windows import Windows, windows_of
 
@@ -53,7 +53,6 @@ class Parts:
         rebuild: From `step`'s constants, `xs` and the stored values to the residuals.
         needed: The leaves of the carry that stored values depend on, in this step or later.
         uncut_types: What `lax.scan` would stack for each step.
-        has_exact: Whether any value must keep its bits, so that `hoist` must round alike too.
     """
 
     windows: Windows
@@ -63,7 +62,6 @@ class Parts:
     rebuild: Staged
     needed: Mask
     uncut_types: Tree
-    has_exact: bool
 
     @property
     def carry_types(self) -> Tree:
@@ -72,6 +70,10 @@ class Parts:
     @property
     def stored_types(self) -> Tree:
         return self.step.out_types.residuals
+
+    def hoisted(self, fixed: Inputs) -> Tree:
+        """Return `step`'s constants, with the same bits in every sweep."""
+        return opaque_scalars(reproduced(self.hoist, fixed))
 
     def first_run(self, step: Staged, wanted_ys: Mask, again: bool) -> Staged:
         """Return a form of the step without unwanted `ys`, and run `again` without effects."""
@@ -132,7 +134,7 @@ def take_apart(loop: Loop) -> Parts:
         step, rebuild = with_packed_residuals(step, rebuild)
     step = fenced(step, carry_flags(step, needed))
     uncut_types = tuple(var.aval for var in uncut)
-    return Parts(windows, fixed, hoist, step, rebuild, needed, uncut_types, bool(exact.values))
+    return Parts(windows, fixed, hoist, step, rebuild, needed, uncut_types)
 
 
 @memoized

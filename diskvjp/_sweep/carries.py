@@ -13,12 +13,10 @@ from jax import lax
 
 from .._bridge.record import RecordType
 from .._bridge.shards import Shards
-from .._loop.loop import Inputs
 from .._plan.records import carry_record
 from .._planner import Plan
 from .._step.decisions import script_of, unscripted
 from .._step.parts import Parts
-from .._step.rounding import opaque_scalars, reproduced
 from .._tracing.staged import Staged
 from .._tracing.trees import Tree, keep
 from .drift import Check, Signature, Signer
@@ -55,10 +53,6 @@ class Carries(Strategy):
         self._signer = Signer(stepper.loop, parts.carry_types, stepper.args)
         blocks = parts_of(plan.segment_length, plan.tape_length)
         self._revolve = Revolve(plan.checkpoints, blocks) if plan.checkpoints else None
-
-    @staticmethod
-    def hoisted(parts: Parts, fixed: Inputs) -> Tree:
-        return opaque_scalars(reproduced(parts.hoist, fixed))
 
     def record_type(self, shards: Shards) -> RecordType:
         types = self.parts.carry_types, self._script.types

@@ -8,10 +8,8 @@ import jax
 
 from .._bridge.record import RecordType
 from .._bridge.shards import Shards
-from .._loop.loop import Inputs
 from .._planner import Plan
 from .._step.parts import Parts
-from .._step.rounding import opaque_scalars, reproduced
 from .._tracing.staged import Staged
 from .._tracing.trees import Tree, get_row, stacked_types, zeros
 from .drift import Check
@@ -55,12 +53,6 @@ class Strategy(abc.ABC):
         length = stepper.loop.length
         self.segment_counts = part_counts(length and {length}, plan.segment_length)
         self.block_counts = part_counts(self.segment_counts, plan.tape_length)
-
-    @staticmethod
-    def hoisted(parts: Parts, fixed: Inputs) -> Tree:
-        """Return the steps' constants, from the inputs that no step changes."""
-        consts = reproduced(parts.hoist, fixed) if parts.has_exact else parts.hoist(fixed)
-        return opaque_scalars(consts)
 
     @abc.abstractmethod
     def record_type(self, shards: Shards) -> RecordType: ...

@@ -122,7 +122,7 @@ class Sweeps:
         self._stepper = Stepper(
             loop.muted() if again else loop,
             args,
-            consts=strategy.hoisted(parts, args._replace(xs=parts.fixed.xs)),
+            consts=parts.hoisted(args._replace(xs=parts.fixed.xs)),
             platform=platform,
             most_in_a_trip=plan.tape_length,
             in_pairs=runs_in_pairs(loop, platform),

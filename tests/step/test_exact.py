@@ -90,6 +90,9 @@ SOFT_MAXIMA = {
         LARGE * (u / (1 + jnp.linalg.norm(u)) + FIELD.T), -1, keepdims=True
     ),
     "by hand": lambda u: shifted_by_a_loop(LARGE * u),
+    "by hand, of two quotients": lambda u: shifted_by_a_loop(
+        LARGE * (u / (2 + FIELD * u) / (1 + u[0, 0]) + FIELD.T)
+    ),
     "in a checkpoint": lambda u: shifted_by_a_loop(LARGE * u, jax.checkpoint),
     "by a rule that repeats its logits": lean_logsumexp,
 }
