@@ -225,6 +225,12 @@ def _judge_results(program: Program, actual: Any, expected: Any) -> Outcome:
             return Outcome("reference failed", _summary(error), str(error))
         if any(_differences(as_written, expected, eps, others)):
             return Outcome("reference failed", "this caller changes plain JAX's result too")
+    if program.get("clock") and program["length"]:
+        # XLA may copy a decision into two fusions, and plain JAX then counts an event twice.
+        with jax.disable_jit():
+            one_by_one = _run_plain(program)
+        if not any(_differences(actual, one_by_one, eps, others)):
+            return Outcome("reference failed", "only without jit does plain JAX agree")
     for nudge in range(1, _NUDGES + 1):
         others.append(_run_plain(program, nudge=nudge))
         is_chaotic = not eps and any(_differences(others[-1], expected, _CHAOS))

@@ -28,7 +28,7 @@ from .._tracing.trees import (
 )
 from .exact import exactness_of
 from .packing import with_packed_residuals
-from .repeats import rounding_alike
+from .repeats import repeated_by_xla, rounding_alike
 from .residuals import rebuilding, values_to_store
 from .rounding import fenced, negative_zero, opaque_scalars, reproduced
 from .tuning import tuned
@@ -127,9 +127,8 @@ def take_apart(loop: Loop) -> Parts:
         whole.out_types.residuals,
     )
     # `undo_step` rounds the backward step's copies. `step` and `rebuild` still share variables.
-    barriers = [eqn for eqn in step.jaxpr.eqns if eqn.primitive.name == "optimization_barrier"]
-    repeated = [*rebuild.jaxpr.eqns, *(step.jaxpr.eqns if exact.is_redone else barriers)]
-    step = rounding_alike(step, repeated, lambda args: args.consts)
+    own = step.jaxpr.eqns if exact.is_redone else repeated_by_xla(step.jaxpr.eqns)
+    step = rounding_alike(step, [*rebuild.jaxpr.eqns, *own], lambda args: args.consts)
     if not is_lossy:  # A codec scales each array by itself, and a stack mixes unlike magnitudes.
         step, rebuild = with_packed_residuals(step, rebuild)
     step = fenced(step, carry_flags(step, needed))

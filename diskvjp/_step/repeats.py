@@ -20,12 +20,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
-from .._tracing.graph import downstream, producers
+from .._tracing.graph import downstream, making, producers, upstream
 from .._tracing.interpreter import interpret, wrapping
 from .._tracing.jaxprs import variables
+from .._tracing.primitives import FUSIBLE
 from .._tracing.staged import Staged, stage
 from .._tracing.trees import Tree, size_bytes
-from .rounding import ARITHMETIC, may_end_in_a_product, plus_zero, takes_a_zero
+from .rounding import ARITHMETIC, decides, may_end_in_a_product, plus_zero, takes_a_zero
 
 
 def rounding_alike(
@@ -46,6 +47,19 @@ def rounding_alike(
         return interpret(step, (args,), rule)
 
     return stage(run, types) if merged else step
+
+
+def repeated_by_xla(eqns: Sequence[JaxprEqn]) -> list[JaxprEqn]:
+    """Return the equations of which XLA may make copies that must agree.
+
+    It computes a decision anew in each fusion that reads it, so the next carry could have another
+    than the residuals. Older XLA does the same with what stands before a barrier.
+    """
+    decisions = list(filter(decides, eqns))
+    barriers = [eqn for eqn in eqns if eqn.primitive.name == "optimization_barrier"]
+    is_an_array = lambda eqn: eqn.primitive.name not in FUSIBLE
+    fused = upstream(eqns, (var for eqn in decisions for var in eqn.invars), stops_at=is_an_array)
+    return [*decisions, *barriers, *(eqn for eqn in making(eqns, fused) if not is_an_array(eqn))]
 
 
 def _may_merge(eqn: JaxprEqn, varying: set[Var]) -> bool:

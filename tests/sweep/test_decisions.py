@@ -14,6 +14,7 @@ from jax import lax
 import diskvjp
 from diskvjp._plan import planning
 from diskvjp._step import decisions
+from fuzz.clocks import Clock
 
 STEPS = 7
 
@@ -99,6 +100,23 @@ def ours_and_plain(name, store, wide=False, inner_strategy="carries"):
         for e in (0, 1e-6)
     )
     return ours, plain, other
+
+
+def test_a_decision_is_the_same_for_the_next_carry_and_for_the_residuals(store, strategy):
+    """XLA copies the comparison for each reader. Plain JAX is safe from that without `jit`."""
+
+    def paid(scan, price):
+        clock = Clock("product", "multiples", dt=0.7, every=2, length=23, price=price)
+        last, _ = scan(lambda now, _: (clock.tick(now), None), clock.start(), None, 23)
+        return clock.settle(last)
+
+    options = {"store": store, "strategy": strategy, "segment_length": 4}
+    scan = functools.partial(diskvjp.scan_with_disk_residuals, **options)
+    both = jax.value_and_grad(paid, 1)
+    with jax.enable_x64(True), uses(store):
+        found = jax.block_until_ready(jax.jit(both, static_argnums=0)(scan, 1.0))
+        with jax.disable_jit():
+            assert_close(found, both(lax.scan, 1.0))
 
 
 @pytest.mark.parametrize("name", DECISIONS)
