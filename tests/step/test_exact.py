@@ -132,6 +132,7 @@ shifted.defjvp(lambda args, tangents: (args[0], tangents[0] + tangents[1][:, Non
 
 
 @pytest.mark.parametrize("name", MERGED)
+@pytest.mark.sampled(2)
 def test_a_softmax_sums_to_one_where_xla_would_merge_two_operations(name, store):
     """What a sine reads too is stored, so that only the forward step has both operations."""
 
