@@ -142,7 +142,8 @@ def build(program: Program, side: Side, random: Callable) -> tuple[Callable, Arg
     def function(args: Args, settings: Any) -> Any:
         control = jnp.asarray(values) if side.is_plain else diskvjp.stream(values, gradient=target)
         value, pullback = jax.vjp(loss, settings.gain * args["rate"], args["start"], control)
-        rate, start, gradient = pullback(jnp.sin(value) + 2)
+        # It depends on the value, but so gently that a large value's last bit does not matter.
+        rate, start, gradient = pullback(2 + value / (1 + abs(value)))
         if side.is_plain:
             side.write_stream(target, gradient)
         return [value, rate, start, gradient[1]], []
