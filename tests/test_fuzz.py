@@ -15,7 +15,7 @@ from fuzz.drawing import words
 from fuzz.judge import FAMILIES, Outcome, judge
 
 # Seeds 34, 64 and 180 were wrong in 0.1.0: by an index, a stale rule and a decision.
-SLICES = [("loops", (8, 34, 64, 180)), ("trajectories", (25, 55, 111)), ("rounding", (0,))]
+SLICES = [("loops", (8, 34, 64, 180)), ("trajectories", (25, 55, 111)), ("rounding", (0, 2))]
 
 SMALL = {
     "family": "loops",
