@@ -30,7 +30,7 @@ RETURNED = "the function's result"
 ANOTHER_LOOP = "another loop"
 
 _MANY_ROWS = 128
-_ARITHMETIC = ELEMENTWISE - {"select_n", "convert_element_type"}
+_COMPUTING = ELEMENTWISE - {"select_n", "convert_element_type"}
 # An array belongs to a growth if it has this share of the one with which that begins.
 _LEAST_SHARE = 1 / 8
 
@@ -232,10 +232,8 @@ def _anatomy(eqn: JaxprEqn) -> _Anatomy | None:
         or (aval.shape[:1] >= (_MANY_ROWS,) and 3 * size_bytes(aval) > 2 * size_bytes(carry))
     )
     # The only leaf of a carry is read by no other either, but the step computes with all of it.
-    arithmetic = (
-        each for each in all_equations(loop.step.jaxpr) if each.primitive.name in _ARITHMETIC
-    )
-    computed = {shape_of(each.outvars[0]) for each in arithmetic}
+    eqns = all_equations(loop.step.jaxpr)
+    computed = {shape_of(each.outvars[0]) for each in eqns if each.primitive.name in _COMPUTING}
     is_filled = lambda at, aval: flags[at] and aval.shape not in computed and has_rows(aval)
     buffers = {at for at, aval in enumerate(leaves) if is_filled(at, aval)}
     return _Anatomy(loop.length, range(first, first + len(leaves)), buffers)

@@ -23,7 +23,15 @@ from .._loop.adjoint import flat_backward, traceable_gradient
 from .._loop.loop import Loop
 from .._tracing.graph import Chooser, downstream, nearest, producers, upstream
 from .._tracing.jaxprs import variables
-from .._tracing.primitives import FUSIBLE, LINEAR, NEVER_ROUND, REDUCTIONS, SELECTIONS, SMOOTH
+from .._tracing.primitives import (
+    ADDITIONS,
+    FUSIBLE,
+    LINEAR,
+    NEVER_ROUND,
+    REDUCTIONS,
+    SELECTIONS,
+    SMOOTH,
+)
 from .._tracing.staged import Staged
 from .._tracing.trees import is_float
 from .residuals import is_cheap
@@ -32,7 +40,7 @@ from .rounding import decides
 _SOLVES = {"triangular_solve", "tridiagonal_solve"}
 # A barrier is left out, as it would mix a residual with a cotangent and hide what becomes of it.
 _ARITHMETIC = (FUSIBLE | REDUCTIONS | LINEAR | SMOOTH | _SOLVES) - {"optimization_barrier"}
-_SUMS = "add", "add_any", "sub", "reduce_sum"
+_SUMS = ADDITIONS | {"reduce_sum"}
 _PICKS = SELECTIONS | {"argmax", "argmin"}
 _EXPONENTIALS = "exp", "exp2", "expm1", "logistic", "tanh"
 _REPEATABLE = NEVER_ROUND | {"add", "sub", "mul", "select_n", "convert_element_type"}

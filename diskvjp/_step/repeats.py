@@ -1,4 +1,4 @@
-"""Makes what the backward step computes again round as it did in the forward step.
+"""Makes every copy of a step's operation round alike.
 
 The backward step computes most residuals again (`residuals.py`), and a checkpoint or a custom rule
 may repeat more. With a stored `shift`, `exp(rate * x - shift)` must cancel in both steps, which
@@ -9,7 +9,8 @@ step may see more of them than the other:
 - In `(x + 1) + 2`, the constants are added first.
 - A half float stays in float32 from one operation to the next, and a GPU skips a cast down and up.
 
-So in both steps, each such result that a repeated equation reads is rounded where it is made.
+So in both steps, each such result that a repeated equation reads is rounded where it is made. The
+copies that XLA itself makes within the forward step (`repeated_by_xla`) get the same treatment.
 """
 
 from collections.abc import Callable, Sequence
@@ -23,10 +24,10 @@ from jax.extend.core import JaxprEqn, Var
 from .._tracing.graph import downstream, making, producers, upstream
 from .._tracing.interpreter import interpret, wrapping
 from .._tracing.jaxprs import variables
-from .._tracing.primitives import FUSIBLE
+from .._tracing.primitives import ADDITIONS, FUSIBLE, RESHAPED_BY_READERS
 from .._tracing.staged import Staged, stage
 from .._tracing.trees import Tree, size_bytes
-from .rounding import ARITHMETIC, decides, may_end_in_a_product, plus_zero, takes_a_zero
+from .rounding import decides, may_end_in_a_product, plus_zero, takes_a_zero
 
 
 def rounding_alike(
@@ -64,9 +65,9 @@ def repeated_by_xla(eqns: Sequence[JaxprEqn]) -> list[JaxprEqn]:
 
 def _may_merge(eqn: JaxprEqn, varying: set[Var]) -> bool:
     name = eqn.primitive.name
-    if name not in ARITHMETIC or not takes_a_zero(result := eqn.outvars[0]):
+    if name not in RESHAPED_BY_READERS or not takes_a_zero(result := eqn.outvars[0]):
         return False
-    is_offset = name in ("add", "add_any", "sub") and not all(
+    is_offset = name in ADDITIONS and not all(
         isinstance(var, Var) and var in varying for var in eqn.invars
     )
     is_smaller = size_bytes(result.aval) < size_bytes(eqn.invars[0].aval)

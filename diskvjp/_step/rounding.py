@@ -40,7 +40,7 @@ from .._tracing.graph import (
     producers,
     upstream,
 )
-from .._tracing.interpreter import Values, flattened, interpret, staged_of, with_barriers
+from .._tracing.interpreter import Values, flattened, interpret, staged_of, with_barriers, wrapping
 from .._tracing.jaxprs import (
     all_equations,
     inner_jaxprs,
@@ -49,7 +49,7 @@ from .._tracing.jaxprs import (
     uses_refs,
     variables,
 )
-from .._tracing.primitives import ELEMENTWISE, MOVES
+from .._tracing.primitives import ELEMENTWISE, MOVES, RESHAPED_BY_READERS
 from .._tracing.staged import Staged, stage
 from .._tracing.trees import Tree, is_float
 
@@ -63,8 +63,6 @@ _NO_PRODUCTS = frozenset(
 # These cannot be contracted with a product that they read. Anything else may hold or lead to a sum:
 # even a barrier, which older XLA drops before it fuses.
 _NO_SUMS = ("mul", "div", "square", "integer_pow", "sqrt", "rsqrt")
-# XLA rewrites these by who reads them: it even turns a matrix product round, or joins two sums.
-ARITHMETIC = ELEMENTWISE | {"dot_general", "conv_general_dilated", "reduce_sum"}
 
 
 def decides(eqn: JaxprEqn) -> bool:
@@ -128,6 +126,8 @@ class Reproducible:
         zeros = self._zeros_in(function, args)
         sums = [eqn for eqn in spine_eqns if zeros.isdisjoint(variables(eqn.invars))]
         products = _products(spine_eqns, read_by=sums)
+        with_zeros = wrapping(products, lambda value: plus_zero(value, self.zero))
+        with_fences = wrapping(edge, lax.optimization_barrier, around=with_zeros)
 
         def rule(eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
             on_spine = [var in spine for var in eqn.outvars]
@@ -137,11 +137,7 @@ class Reproducible:
                 return self.run(opened, tuple(args), on_spine)
             if _holds_code(eqn):
                 return compat.rebuild(eqn, args, self._inside(eqn, on_spine))
-            results = []
-            for var, value in zip(eqn.outvars, compat.bind(eqn, args), strict=True):
-                value = plus_zero(value, self.zero) if var in products else value
-                results.append(lax.optimization_barrier(value) if var in edge else value)
-            return results
+            return with_fences(eqn, args)
 
         return interpret(function, args, rule)
 
@@ -226,7 +222,7 @@ def _rounded(eqns: Sequence[JaxprEqn], read: Iterable[Any]) -> set[Var]:
     return {
         var
         for var, eqn in found.items()
-        if eqn.primitive.name in ARITHMETIC and any(map(_is_float, (*eqn.invars, var)))
+        if eqn.primitive.name in RESHAPED_BY_READERS and any(map(_is_float, (*eqn.invars, var)))
     }
 
 

@@ -52,11 +52,13 @@ def retrace(function: Staged, rule: Rule) -> Staged:
     return stage(lambda *args: interpret(function, args, rule), *function.in_types)
 
 
-def wrapping(chosen: Container[Var], wrap: Callable[[Any], Any]) -> Rule:
-    """Return the rule that passes the `chosen` values through `wrap`, and changes nothing else."""
+def wrapping(
+    chosen: Container[Var], wrap: Callable[[Any], Any], around: Rule = compat.bind
+) -> Rule:
+    """Return the rule that passes the `chosen` results of another rule through `wrap`."""
 
     def rule(eqn: JaxprEqn, args: list[Any]) -> list[Any]:
-        results = zip(eqn.outvars, compat.bind(eqn, args), strict=True)
+        results = zip(eqn.outvars, around(eqn, args), strict=True)
         return [wrap(value) if var in chosen else value for var, value in results]
 
     return rule

@@ -14,6 +14,11 @@ ELEMENTWISE = frozenset(
 )
 """Each element of the result depends on the same element of each operand, or on a scalar."""
 
+ADDITIONS = frozenset(["add", "add_any", "sub"])
+
+RESHAPED_BY_READERS = ELEMENTWISE | {"dot_general", "conv_general_dilated", "reduce_sum"}
+"""XLA rewrites these by who reads them: it even turns a matrix product round, or joins two sums."""
+
 SAME_BUFFER = frozenset(["copy", "name", "stop_gradient"])
 """XLA gives their result no memory of its own."""
 
