@@ -27,6 +27,10 @@ def staged(function, *args):
     return stage(function, *map(jax.typeof, args))
 
 
+def staged_on_a_tuple(function, *args):
+    return stage(function, tuple(map(jax.typeof, args)))
+
+
 def names(function):
     return [eqn.primitive.name for eqn in function.jaxpr.eqns]
 
@@ -42,10 +46,28 @@ def test_a_product_is_rounded_before_its_sum_as_numpy_rounds_it():
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, np.complex64])
 def test_a_product_gets_only_one_zero(dtype):
     args = A.astype(dtype), B.astype(dtype), negative_zero()
-    step = stage(lambda args: args[0] * args[1] + args[0], tuple(map(jax.typeof, args)))
+    step = staged_on_a_tuple(lambda args: args[0] * args[1] + args[0], *args)
     once = rounding_alike(step, step.jaxpr.eqns, lambda args: args[2:])
     again = staged(lambda *args: Reproducible(args[-1], never).run(once, (args,), [True]), *args)
     assert [names(each).count("add") for each in (step, once, again)] == [1, 2, 2]
+
+
+@pytest.mark.parametrize(
+    ("first", "added"),
+    [
+        pytest.param(lambda x: x * x, ["add"], id="a product"),
+        pytest.param(lambda x: x + 1, ["add"], id="an offset"),
+        pytest.param(lambda x: x + x, [], id="a sum of two that vary"),
+        pytest.param(lambda x: 4 * x, [], id="a product that cannot round"),
+        pytest.param(lambda x: x.astype(jnp.bfloat16), ["add", "reduce_precision"], id="a half"),
+        pytest.param(lambda x: x.astype(jnp.float8_e5m2), ["add"], id="a cast down"),
+    ],
+)
+def test_what_xla_could_merge_into_a_repeated_equation_is_rounded_first(first, added):
+    """Only older XLA, or a GPU's, would show most of these in a result."""
+    step = staged_on_a_tuple(lambda args: -first(args[0]), A, negative_zero())
+    rounded = rounding_alike(step, step.jaxpr.eqns[-1:], lambda args: args[1:])
+    assert [name for name in names(rounded)[1:-1] if name != "convert_element_type"] == added
 
 
 @pytest.mark.parametrize(
