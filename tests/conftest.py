@@ -1,5 +1,6 @@
 import collections
 import functools
+import gc
 import os
 import re
 from pathlib import Path
@@ -41,6 +42,11 @@ def pytest_collection_modifyitems(config, items):
     dropped.update(item for item in items if rank(item) % 100 >= percent)
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]
+
+
+def pytest_collection_finish():
+    """Each full collection would walk all that the tests have imported, for half a second."""
+    gc.freeze()
 
 
 def beyond_the_sample(items):

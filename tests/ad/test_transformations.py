@@ -357,6 +357,7 @@ def test_a_jvp_rule_whose_loop_carries_values_and_tangents(disk_scan, store):
     assert_matches(make, disk_scan, store, PARAMS)
 
 
+@pytest.mark.either_strategy
 def test_a_vmap_axis_that_only_ppermute_names(disk_scan, store):
     shift = lambda c: c + lax.ppermute(c, "batch", [(0, 1), (1, 2), (2, 0)]) / 3
     make = lambda scan: on_batch(jax.vmap(grad(model(scan, shift)), axis_name="batch"))

@@ -160,6 +160,7 @@ def test_fori(bounds, traced, disk_fori, store):
     assert settled(store).records_read == -(-max(0, bounds[1] - bounds[0]) // 3)
 
 
+@pytest.mark.either_strategy
 def test_fori_with_a_bound_in_each_lane(disk_fori, store):
     uppers = [0, 8, 2]
     gradient = lambda loop: jax.grad(functools.partial(sweep, loop))

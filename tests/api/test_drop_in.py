@@ -88,6 +88,7 @@ def test_mixed_carry(impl, disk_scan, store):
     assert_matches(make, disk_scan, store, PARAMS)
 
 
+@pytest.mark.either_strategy
 def test_weak_types(disk_scan, store):
     def run(scan, p):
         step = lambda c, x: ((c[0] * p + x, c[1] * 2, c[2] + x), c[1])
