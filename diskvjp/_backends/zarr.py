@@ -19,7 +19,7 @@ from zarr.buffer import cpu
 from .base import Bytes
 from .files import FileBackend
 from .folder import CLOSING_SECONDS, OPENING_SECONDS, Folder
-from .jobs import is_job_folder_name
+from .jobs import JobFolder, is_job_folder_name
 from .scratch import Scratch, is_scratch_name, read_json
 
 _METADATA = "zarr.json"
@@ -140,12 +140,14 @@ class ZarrBackend(FileBackend):
 
 def remove_empty_root_group(folder: Folder) -> None:
     """Remove the group that a backend made at a place, once nothing else is there."""
-    entries = folder.entries("", _ANY_NAME)
-    scratches = [Scratch(folder, entry.name) for entry in entries if is_scratch_name(entry.name)]
-    others = [entry for entry in entries if not is_scratch_name(entry.name)]
-    # SeaweedFS goes on listing a prefix for a while after its last object has gone.
-    is_alone = [e.name for e in others] == [_METADATA] and not any(
-        map(Scratch.owner_files, scratches)
-    )
-    if is_alone and read_json(folder, _METADATA, others[0].size_bytes) == _ROOT_ATTRIBUTES:
+    left = [entry for entry in folder.entries("", _ANY_NAME) if not _is_emptied(folder, entry.name)]
+    is_alone = [entry.name for entry in left] == [_METADATA]
+    if is_alone and read_json(folder, _METADATA, left[0].size_bytes) == _ROOT_ATTRIBUTES:
         folder.remove(_METADATA)
+
+
+def _is_emptied(folder: Folder, name: str) -> bool:
+    """SeaweedFS goes on listing a prefix for a while after its last object has gone."""
+    if is_job_folder_name(name):
+        return not JobFolder(folder, name).top_files()
+    return is_scratch_name(name) and not Scratch(folder, name).owner_files()

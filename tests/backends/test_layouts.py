@@ -10,6 +10,7 @@ import pytest
 import zarr
 
 from diskvjp._backends.local import LocalFolder
+from diskvjp._backends.scratch import new_scratch_name
 
 from .helpers import read, record, tree
 
@@ -91,6 +92,18 @@ def test_the_root_group_goes_with_the_last_backend(tmp_path, opened):
     assert len(list(zarr.open(tmp_path, mode="r").groups())) == 1
     second.close()
     assert tree(tmp_path) == []
+
+
+@pytest.mark.parametrize("files", [[], ["job.json"]], ids=["emptied", "kept"])
+def test_only_a_job_with_files_keeps_the_root_group(files, tmp_path, opened):
+    """An object store may go on listing what was emptied, as these empty folders are listed."""
+    backend = opened(f"zarr://{tmp_path}")
+    (tmp_path / new_scratch_name()).mkdir()
+    (job := tmp_path / f"diskvjp-resume-{32 * 'a'}").mkdir()
+    for name in files:
+        (job / name).write_text("{}")
+    backend.close()
+    assert (tmp_path / "zarr.json").exists() == bool(files)
 
 
 @pytest.mark.parametrize("zarr_format", [2, 3])
