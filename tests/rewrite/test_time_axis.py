@@ -128,7 +128,7 @@ def test_bins_and_running_sums(name, store):
     def loss(p, d):
         x = RUNNING[name](p, d)
         places = sum(lax.broadcasted_iota(x.dtype, x.shape, at) * (at + 1) for at in range(x.ndim))
-        return jnp.sum(jnp.sin(x + places))
+        return jnp.sum(jnp.sin(x + places) ** 2)  # Unsquared, it could cancel to its rounding.
 
     assert_flat_and_right(loss, store, DATA, (0, 1))
 
