@@ -84,10 +84,13 @@ def pytest_runtest_setup(item):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
-    """Under this upgrade flag, Equinox's checkpointed loop fails under a plain `jit` too."""
+    """Under this upgrade flag, Equinox's checkpointed loop fails under a plain `jit` too.
+
+    Where a pass of ours meets that error, it comes as a warning that quotes it.
+    """
     try:
         return (yield)
-    except ValueError as error:
+    except Exception as error:
         if os.environ.get("JAX_CUSTOM_JVP3") and "Closure-converted function" in str(error):
             pytest.skip("Equinox's checkpointed loop does not work with JAX_CUSTOM_JVP3")
         raise

@@ -4,6 +4,7 @@ They import nothing but diskvjp's own dependencies and pytest, and pass on a CPU
 large, so that a copy that nobody awaits is not over in time by chance.
 """
 
+import contextlib
 import functools
 
 import jax
@@ -120,6 +121,8 @@ def test_a_job_goes_on_from_its_latest_point(tmp_path, transfer):
         for _ in range(2):
             with pytest.raises(Exception, match="preempted"):
                 function(FIELD).block_until_ready()
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            store.flush()  # It may raise that error once more.
         assert_close(function(FIELD), expected())
         counts = settled(store)
     assert counts.replays == 0 and 6 <= counts.records_read < 12

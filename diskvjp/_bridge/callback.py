@@ -152,7 +152,8 @@ def _end_quietly() -> None:
     After Ctrl-C or another uncaught exception, that error would bury the one that matters.
     """
     if hasattr(sys, "last_value"):
-        compat.forget_failed_callbacks()
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            compat.wait_for_callbacks()
 
 
 def _run_eagerly(*args: Any, **params: Any) -> Any:

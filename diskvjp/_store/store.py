@@ -182,7 +182,11 @@ class Store:
         self._last_stats = Stats()
 
     def flush(self) -> None:
-        """Wait until every queued write and deletion is done, those of `write_stream` too."""
+        """Wait until every queued write and deletion is done, those of `write_stream` too.
+
+        A call may fail after it has returned, and leave a target incomplete. So in a process that
+        writes any, this raises the error of the latest such call, once, even if you have seen it.
+        """
         for tidy in before_flush:
             tidy()
         if opened := find_store(self._id):

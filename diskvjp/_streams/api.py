@@ -11,6 +11,7 @@ import numpy as np
 
 from .._sizes import format_size
 from .._store import before_flush
+from .._tracing import compat
 from . import libraries
 from .arrays import Array
 from .dimensions import time_axis, time_dimension
@@ -256,7 +257,7 @@ def _unpickle(array: Any, rows: slice) -> Stream:
 
 def _complete_targets() -> None:
     if has_writers() or _has_gradients.is_set():
-        jax.effects_barrier()
+        compat.wait_for_callbacks()
         drain()
 
 

@@ -16,12 +16,12 @@ import math
 import threading
 from typing import Any
 
-import jax
 import numpy as np
 
 from .._bridge.collection import Site, is_quiet, other_threads
 from .._errors import StoreError, warn
 from .._store import Layout, Leaf, OpenStore, Prefetch, before_flush
+from .._tracing import compat
 from .arrays import Array
 from .limits import Limits
 from .sources import Source, next_tick, private_source
@@ -177,7 +177,7 @@ def close_abandoned(site: object) -> None:
 
 def _close_all_abandoned() -> None:
     if _open:
-        jax.effects_barrier()
+        compat.wait_for_callbacks()
         for number in list(_open) if is_quiet() else ():
             close(number)
 

@@ -221,6 +221,18 @@ def test_a_failed_write_is_an_error_of_the_computation(store):
     assert_close(target.values.astype(np.float32), run(PARAMS, FORCING))
 
 
+def test_flush_raises_the_error_of_a_call_that_had_returned_but_only_once(store):
+    target = Target(FORCING.shape, fails_at=STEPS - 1)
+    write = lambda p: diskvjp.write_stream(target, run(p, FORCING)) or p.sum()
+    writing = jax.jit(diskvjp.offload(write, store=store)).lower(PARAMS).compile()
+    # With its argument still to come, the call returns before it fails.
+    slowly = jax.jit(lambda p, x: p + 0 * jnp.linalg.matrix_power(x, 64)[0, 0])
+    with pytest.raises(Exception, match="No space left"):
+        writing(slowly(PARAMS, np.eye(512, dtype=np.float32)))
+        store.flush()
+    store.flush()
+
+
 def test_frames_left_by_a_failed_call_do_not_overwrite_a_later_one(store):
     class Broken(Target):
         chunks = (2, 3)

@@ -161,13 +161,14 @@ def equations_being_lowered() -> list[tuple[Jaxpr, JaxprEqn]]:
     return cast(Any, found) if is_known else []
 
 
-def forget_failed_callbacks() -> None:
-    """Wait for the computations that have callbacks, and keep JAX from raising their errors."""
+def wait_for_callbacks() -> None:
+    """Wait for the computations that have callbacks. If the latest failed, raise its error once."""
     try:
         jax.effects_barrier()
     except jax.errors.JaxRuntimeError:
         # JAX 0.10 raises the error at every barrier, until a later callback takes its place.
         jax.jit(lambda: jax.debug.callback(lambda: None))()
+        raise
 
 
 def emit_sharding_barrier(operand: Any) -> Any:
