@@ -132,6 +132,24 @@ def in_shard_map(folder):
         assert_alike(uneven(lambda n, u: fori(0, n, sine, u)), uneven(bounded))
 
 
+def with_an_empty_leaf(folder):
+    """JAX 0.11's compiler crashes if one goes into a `shard_map`."""
+    store = diskvjp.open_store(folder)
+
+    def loss(scan, u, rate):
+        step = lambda c, _: ((jnp.sin(rate * c[0] + c[1].sum(1, keepdims=True)), c[1] ** 2), None)
+        return (scan(step, (u, u[:, :0]), length=7)[0][0] ** 2).sum()
+
+    ours = functools.partial(diskvjp.scan_with_disk_residuals, store=store, segment_length=3)
+    for kind, strategy in (AxisType.Auto, "carries"), (AxisType.Explicit, "residuals"):
+        with jax.set_mesh(jax.make_mesh((4,), ("x",), (kind,))):
+            run = lambda scan: gradient(functools.partial(loss, scan))(
+                jax.device_put(FIELD, P("x")), RATE
+            )
+            with writes(store, 12):
+                assert_alike(run(functools.partial(ours, strategy=strategy)), run(lax.scan))
+
+
 def in_sharded_jit(folder):
     warnings.simplefilter("error", diskvjp.StoreWarning)
     store = diskvjp.open_store(folder)

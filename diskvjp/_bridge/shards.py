@@ -27,7 +27,7 @@ from jax.sharding import AbstractMesh
 from .._errors import StoreError, warn
 from .._tracing.op import target_platform
 from .._tracing.staged import stage
-from .._tracing.trees import zeros
+from .._tracing.trees import fill, zeros
 from .callback import HostFunction, call_host
 from .marks import as_uniform
 
@@ -88,9 +88,7 @@ class Shards:
 
     def share(self, aval: Any, first_axis: int = 0) -> jax.ShapeDtypeStruct:
         """Return the shape and dtype of one device's part of a leaf."""
-        names = [e if isinstance(e, tuple) else (e,) for e in self.spec(aval, first_axis)]
-        shape = [size // self._devices(some) for size, some in zip(aval.shape, names)]
-        return jax.ShapeDtypeStruct(shape, aval.dtype)
+        return jax.ShapeDtypeStruct(self._divided(aval, self.spec(aval, first_axis)), aval.dtype)
 
     def varying(self, aval: Any) -> Any:
         """Return the type of a value that differs between the shards of a `shard_map`."""
@@ -107,14 +105,17 @@ class Shards:
             if self.mesh.explicit_axes:
                 place = lambda spec, tree: jax.reshard(tree, self._explicit(spec))
                 args = jax.tree.map(place, in_specs, args)
+            # JAX 0.11's compiler crashes on an empty operand, so each device makes its own.
+            given = jax.tree.map(lambda leaf: leaf if jnp.size(leaf) else None, as_uniform(args))
+            empty = jax.tree.map(self._share_if_empty, args, jax.tree.broadcast(in_specs, args))
             return jax.shard_map(
-                function,
+                lambda *given: function(*fill(given, zeros(empty))),
                 mesh=self.mesh,
                 in_specs=in_specs,
                 out_specs=out_specs,
                 axis_names=free,
                 check_vma=False,
-            )(*as_uniform(args))
+            )(*given)
 
         return mapped
 
@@ -169,6 +170,16 @@ class Shards:
         if not self.coupled:
             return value
         return as_uniform(collective(lax.pcast(value, self.coupled, to="varying"), self.coupled))
+
+    def _divided(self, aval: Any, spec: P) -> tuple[int, ...]:
+        names = [e if isinstance(e, tuple) else (e,) for e in spec]
+        names += [()] * (aval.ndim - len(names))
+        return tuple(size // self._devices(some) for size, some in zip(aval.shape, names))
+
+    def _share_if_empty(self, leaf: Any, spec: P) -> Any:
+        if jnp.size(leaf):
+            return None
+        return jax.core.ShapedArray(self._divided(leaf, spec), leaf.dtype)
 
     def _devices(self, names: Iterable[Any]) -> int:
         return math.prod(self.mesh.shape[name] for name in names if name is not None)
