@@ -323,7 +323,7 @@ def main():
     add("--check", action="store_true", help="compare the last gradient with plain JAX's")
     add("--quick", action="store_true", help="a small grid and a short window")
     args = parser.parse_args()
-    cells, steps, iterations = (32, 60, 15) if args.quick else (64, 200, 60)
+    cells, steps, iterations = (48, 80, 15) if args.quick else (64, 200, 60)
     path = args.dataset or Path("four_d_var_quick.zarr" if args.quick else "four_d_var.zarr")
     try:
         with diskvjp.use_store(args.store) as store:
