@@ -49,7 +49,7 @@ class ZarrBackend(FileBackend):
         # A place that holds nothing of the user's becomes a group, so that `zarr.open` opens it.
         with contextlib.suppress(OSError), folder.promptly(OPENING_SECONDS):
             names = [entry.name for entry in folder.entries("", _ANY_NAME)]
-            if all(is_scratch_name(name) or is_job_folder_name(name) for name in names):
+            if all(map(_is_our_folder, names)):
                 folder.write(_METADATA, self._encode(_ROOT_ATTRIBUTES))
 
     def start_even_run(self, run: str, record_bytes: int) -> None:
@@ -140,14 +140,24 @@ class ZarrBackend(FileBackend):
 
 def remove_empty_root_group(folder: Folder) -> None:
     """Remove the group that a backend made at a place, once nothing else is there."""
-    left = [entry for entry in folder.entries("", _ANY_NAME) if not _is_emptied(folder, entry.name)]
-    is_alone = [entry.name for entry in left] == [_METADATA]
-    if is_alone and read_json(folder, _METADATA, left[0].size_bytes) == _ROOT_ATTRIBUTES:
+    entries = folder.entries("", _ANY_NAME)
+    others = [entry for entry in entries if not _is_our_folder(entry.name)]
+    # Each look into a folder is a request, so this stops at the first that holds anything.
+    are_emptied = (_is_emptied(folder, e.name) for e in entries if _is_our_folder(e.name))
+    is_alone = [entry.name for entry in others] == [_METADATA] and all(are_emptied)
+    if is_alone and read_json(folder, _METADATA, others[0].size_bytes) == _ROOT_ATTRIBUTES:
         folder.remove(_METADATA)
+
+
+def _is_our_folder(name: str) -> bool:
+    return is_scratch_name(name) or is_job_folder_name(name)
 
 
 def _is_emptied(folder: Folder, name: str) -> bool:
     """SeaweedFS goes on listing a prefix for a while after its last object has gone."""
-    if is_job_folder_name(name):
-        return not JobFolder(folder, name).top_files()
-    return is_scratch_name(name) and not Scratch(folder, name).owner_files()
+    try:
+        if is_job_folder_name(name):
+            return not JobFolder(folder, name).top_files()
+        return not Scratch(folder, name).owner_files()
+    except PermissionError:  # It is another user's.
+        return False
