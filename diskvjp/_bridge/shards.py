@@ -27,7 +27,7 @@ from jax.sharding import AbstractMesh
 from .._errors import StoreError, warn
 from .._tracing.op import target_platform
 from .._tracing.staged import stage
-from .._tracing.trees import fill, zeros
+from .._tracing.trees import drop, fill, zeros
 from .callback import HostFunction, call_host
 from .marks import as_uniform
 
@@ -106,7 +106,6 @@ class Shards:
                 place = lambda spec, tree: jax.reshard(tree, self._explicit(spec))
                 args = jax.tree.map(place, in_specs, args)
             # JAX 0.11's compiler crashes on an empty operand, so each device makes its own.
-            given = jax.tree.map(lambda leaf: leaf if jnp.size(leaf) else None, as_uniform(args))
             empty = jax.tree.map(self._share_if_empty, args, jax.tree.broadcast(in_specs, args))
             return jax.shard_map(
                 lambda *given: function(*fill(given, zeros(empty))),
@@ -115,7 +114,7 @@ class Shards:
                 out_specs=out_specs,
                 axis_names=free,
                 check_vma=False,
-            )(*given)
+            )(*drop(as_uniform(args), empty))
 
         return mapped
 
