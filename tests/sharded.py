@@ -150,6 +150,27 @@ def with_an_empty_leaf(folder):
                 assert_alike(run(functools.partial(ours, strategy=strategy)), run(lax.scan))
 
 
+def with_a_linear_loss(folder):
+    """Its cotangent is a constant, so automatic sharding has only the records to go by."""
+    store = diskvjp.open_store(folder)
+    mesh = jax.make_mesh((4,), ("x",), (AxisType.Auto,))
+    from_the_carry = lambda loop, u, rate: loop(lambda u: jnp.sin(rate * u), u).sum()
+    from_a_constant = lambda loop, u, rate: loop(lambda v: jnp.sin(rate * v + u), FIELD * 0).sum()
+    for loss, spec, strategy, name in (
+        (from_the_carry, P("x"), "carries", "scan"),
+        (from_the_carry, P(None, "x"), "residuals", "while"),
+        (from_a_constant, P(None, "x"), "carries", "scan"),
+        (from_the_carry, P("x"), "residuals", "checkpoint"),
+    ):
+        args = jax.device_put(FIELD, jax.NamedSharding(mesh, spec)), RATE
+        plain, ours = loops(store, strategy)
+        loop, records = ours[name]
+        compiled = gradient(functools.partial(loss, loop)).lower(*args).compile()
+        with writes(store, 4 * records):
+            assert_alike(compiled(*args), gradient(functools.partial(loss, plain))(*args))
+        assert not re.findall(WHOLE_FIELD, compiled.as_text()), (loss, name)
+
+
 def in_sharded_jit(folder):
     warnings.simplefilter("error", diskvjp.StoreWarning)
     store = diskvjp.open_store(folder)

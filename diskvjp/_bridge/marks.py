@@ -30,8 +30,11 @@ def insulate(value: jax.Array) -> jax.Array:
 
 
 def shard_like(value: jax.Array, other: jax.Array) -> jax.Array:
-    """XLA infers shardings through the select, and only then simplifies it and `other` away."""
-    return jax.lax.select(jax.lax.full(value.shape, True), insulate(value), other)
+    """XLA infers shardings through the select, and only then simplifies it and `other` away.
+
+    The partitioner would fold a select on a constant first, so the constant is hidden from it.
+    """
+    return jax.lax.select(insulate(jax.lax.full((), True)), insulate(value), other)
 
 
 def placed(value: jax.Array, space: Any) -> jax.Array:

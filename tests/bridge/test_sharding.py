@@ -13,6 +13,7 @@ from checks import files_under, finish, run_python, start_python
         "in_shard_map",
         "in_sharded_jit",
         "with_an_empty_leaf",
+        "with_a_linear_loss",
         "with_faults",
         "with_checkpoints_in_segments",
         "with_decisions",
