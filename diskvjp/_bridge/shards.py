@@ -77,8 +77,7 @@ class Shards:
         A type does not show what automatic sharding will choose, so those axes of the mesh go to
         the first axes of the leaf that they divide. If XLA chose others, it exchanges pieces.
         """
-        entries = [*aval.sharding.spec, *[None] * aval.ndim][: aval.ndim]
-        names = [list(e) if isinstance(e, tuple) else [e] * (e is not None) for e in entries]
+        names = _names_by_axis(aval.sharding.spec, aval.ndim)
         for name in self.mesh.auto_axes:
             for axis in sorted(range(first_axis, aval.ndim), key=lambda axis: bool(names[axis])):
                 if aval.shape[axis] % self._devices([*names[axis], name]) == 0:
@@ -171,8 +170,7 @@ class Shards:
         return as_uniform(collective(lax.pcast(value, self.coupled, to="varying"), self.coupled))
 
     def _divided(self, aval: Any, spec: P) -> tuple[int, ...]:
-        names = [e if isinstance(e, tuple) else (e,) for e in spec]
-        names += [()] * (aval.ndim - len(names))
+        names = _names_by_axis(spec, aval.ndim)
         return tuple(size // self._devices(some) for size, some in zip(aval.shape, names))
 
     def _share_if_empty(self, leaf: Any, spec: P) -> Any:
@@ -181,12 +179,18 @@ class Shards:
         return jax.core.ShapedArray(self._divided(leaf, spec), leaf.dtype)
 
     def _devices(self, names: Iterable[Any]) -> int:
-        return math.prod(self.mesh.shape[name] for name in names if name is not None)
+        return math.prod(self.mesh.shape[name] for name in names)
 
     def _explicit(self, spec: P) -> jax.NamedSharding:
-        groups = [e if isinstance(e, tuple) else (e,) for e in spec]
+        groups = _names_by_axis(spec, len(spec))
         kept = [tuple(n for n in some if n in self.mesh.explicit_axes) or None for some in groups]
         return jax.NamedSharding(self.mesh, P(*kept))
+
+
+def _names_by_axis(spec: P, ndim: int) -> list[list[Any]]:
+    """Return, for each axis of an array, the axes of the mesh that divide it."""
+    entries = [*spec, *[None] * ndim][:ndim]
+    return [jax.tree.leaves(entry) for entry in entries]
 
 
 @contextlib.contextmanager

@@ -187,10 +187,12 @@ class Store:
         A call may fail after it has returned, and leave a target incomplete. So in a process that
         writes any, this raises the error of the latest such call, once, even if you have seen it.
         """
-        for tidy in before_flush:
-            tidy()
-        if opened := find_store(self._id):
-            opened.flush()
+        # Each of these runs, last to first, even if another raises.
+        with contextlib.ExitStack() as stages:
+            if opened := find_store(self._id):
+                stages.callback(opened.flush)
+            for tidy in reversed(before_flush):
+                stages.callback(tidy)
 
     def stats(self) -> Stats:
         """Return the counts so far. They are exact once results are ready and `flush` returned."""

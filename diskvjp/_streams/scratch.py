@@ -176,8 +176,11 @@ def close_abandoned(site: object) -> None:
 
 
 def _close_all_abandoned() -> None:
-    if _open:
+    if not _open:
+        return
+    try:
         compat.wait_for_callbacks()
+    finally:  # It raises the error of the very computation that left them.
         for number in list(_open) if is_quiet() else ():
             close(number)
 

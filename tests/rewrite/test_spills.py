@@ -13,6 +13,7 @@ from jax import lax
 
 import diskvjp
 from diskvjp._streams import arrays, scratch, sums
+from diskvjp._tracing import compat
 
 STEPS, WIDTH, MEMORY = 240, 256, 2**18
 START = np.linspace(-1, 1, WIDTH, dtype=np.float32)
@@ -211,8 +212,8 @@ def test_a_buffer_that_is_mostly_overwritten_stays_in_memory(store):
         assert "WithScratch" not in str(jax.make_jaxpr(offloaded(loss, store))(0.9))
 
 
-def test_a_computation_that_fails_leaves_nothing_either(store):
-    def fail(_):
+def test_a_computation_that_fails_leaves_nothing_either(store, monkeypatch):
+    def fail(*_):
         raise ArithmeticError
 
     def loss(rate):
@@ -223,7 +224,11 @@ def test_a_computation_that_fails_leaves_nothing_either(store):
         for _ in range(2):
             with pytest.raises(Exception, match="ArithmeticError"):
                 jax.block_until_ready(failing(np.float32(0.9)))
-    stats = settled(store)
+    # Where a call fails only after it has returned, the wait raises its error.
+    monkeypatch.setattr(compat, "wait_for_callbacks", fail)
+    with pytest.raises(ArithmeticError):
+        store.flush()
+    stats = store.stats()
     assert stats.bytes_written >= 2 * FRAMES.nbytes and stats.bytes_stored == 0
 
 
