@@ -188,7 +188,7 @@ class _Logger:
         with compat.at_line_of(eqn):
             if compat.as_loop(eqn):
                 return self._in_loop(eqn, args)
-            if kind is Kind.COND and eqn.params.get("branches_platforms") is None:
+            if compat.is_switch(eqn):
                 return self._in_branches(eqn, args)
             if compat.is_inlinable(eqn) or kind is Kind.CHECKPOINT or _only_passes_on(eqn):
                 return self._call(compat.body_of(eqn), *args)
@@ -241,9 +241,9 @@ class _Logger:
             results = tuple(self._like(x, pointed.get(at)) for at, x in enumerate(results))
             return self._logs, results
 
-        for body in eqn.params["branches"]:
+        for body in compat.closed_jaxprs(eqn):
             jax.eval_shape(lambda body=body: branch(body))
-        branches = [lambda body=body: branch(body) for body in eqn.params["branches"]]
+        branches = [lambda body=body: branch(body) for body in compat.closed_jaxprs(eqn)]
         self._logs, results = lax.switch(index, branches)
         return results
 

@@ -253,7 +253,7 @@ def follows(eqn: JaxprEqn, at: int, in_loop: bool) -> bool:
     if kind is Kind.SHARD_MAP:
         return True
     if kind is Kind.COND:
-        return eqn.params.get("branches_platforms") is None
+        return compat.is_switch(eqn)
     if kind in (Kind.CALL, Kind.CHECKPOINT):
         return not eqn.params.get("differentiated") and compat.body_of(eqn) is not None
     if at or name not in _SLICERS:

@@ -276,7 +276,7 @@ def _spot_of(eqn: JaxprEqn, varying: list[bool], room: Room) -> _Spot | None:
         return None
     if _can_be_recorded(eqn, inside) and room.fits([var.aval for var in eqn.outvars]):
         return _Results(eqn)
-    if compat.kind_of(eqn) is compat.Kind.COND and not eqn.params.get("branches_platforms"):
+    if compat.is_switch(eqn):
         return _Branches(eqn, varying, room)
     if (loop := compat.as_loop(eqn)) is None:
         return None

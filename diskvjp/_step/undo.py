@@ -9,6 +9,7 @@ from .._loop.loop import Inputs, Outputs
 from .._tracing.graph import downstream
 from .._tracing.staged import Staged, memoized, stage
 from .._tracing.trees import Tree
+from .branches import into_branches
 from .parts import take_apart
 from .repeats import rounding_alike
 from .tuning import tuned
@@ -38,4 +39,4 @@ def undo_step(adjoint: Adjoint, platform: str) -> Staged:
     reached = downstream(jaxpr.eqns, jaxpr.invars[saved_count:])
     repeated = [eqn for eqn in jaxpr.eqns if reached.isdisjoint(eqn.outvars)]
     step = rounding_alike(step, repeated, lambda args: args.consts.shared)
-    return tuned(step, platform)
+    return tuned(into_branches(step), platform)

@@ -26,6 +26,7 @@ from .._tracing.jaxprs import all_equations, op_of, variables
 from .._tracing.primitives import FUSIBLE, REDUCTIONS
 from .._tracing.staged import Staged, memoized
 from .._tracing.trees import Mask, Tree, get_row, mask_of, size_bytes
+from .branches import past_branches
 from .rounding import decides
 
 Index = jax.Array
@@ -143,7 +144,7 @@ class Windows:
 
 @memoized
 def windows_of(loop: Loop) -> Windows:
-    step = flattened(loop.step).without_dead_code()
+    step = past_branches(flattened(loop.step).without_dead_code())
     jaxpr = step.jaxpr
     inputs = jax.tree.unflatten(jax.tree.structure(loop.types), jaxpr.invars)
     outputs = jax.tree.unflatten(jax.tree.structure(step.out_types), jaxpr.outvars)

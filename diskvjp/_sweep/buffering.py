@@ -103,7 +103,7 @@ class _Interpreter:
         kind, loop, body = compat.kind_of(eqn), compat.as_loop(eqn), compat.body_of(eqn)
         if loop is not None and not uses_refs(eqn):
             return (self._scan if loop.cond is None else self._while)(loop, states, args)
-        if kind is compat.Kind.COND and not eqn.params.get("branches_platforms"):
+        if compat.is_switch(eqn):
             branch = lambda body: lambda states, args: self.call(body, states, args)
             branches = list(map(branch, compat.closed_jaxprs(eqn)))
             return lax.switch(args[0], branches, states, args[1:])

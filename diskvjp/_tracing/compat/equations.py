@@ -170,6 +170,11 @@ def closed_over(eqn: JaxprEqn) -> int:
     return _spelling(eqn)[1].get("num_consts", 0) if kind_of(eqn) in _RULES else 0
 
 
+def is_switch(eqn: JaxprEqn) -> bool:
+    """Return whether it is a `cond` that `lax.switch` can make again: not a choice of platform."""
+    return kind_of(eqn) is Kind.COND and eqn.params.get("branches_platforms") is None
+
+
 def is_inlinable(eqn: JaxprEqn) -> bool:
     """Return whether it is a call that says nothing of shardings, layouts or the compiler."""
     if kind_of(eqn) is not Kind.CALL or body_of(eqn) is None:
@@ -333,7 +338,7 @@ def rebuild(eqn: JaxprEqn, args: Sequence[Any], run: Callable[..., Sequence[Any]
 
             carry, ys = scan(step, init, xs, loop.length, loop.reverse, loop.unroll)
             return *carry, *ys
-        if kind is Kind.COND and params.get("branches_platforms") is None:
+        if is_switch(eqn):
             return lax.switch(args[0], list(map(inside, params["branches"])), *args[1:])
         if kind is Kind.CHECKPOINT and not params.get("differentiated"):
             settings = {key: params[key] for key in ("policy", "prevent_cse") if key in params}
@@ -449,6 +454,11 @@ def checkpoint_name_of(eqn: JaxprEqn) -> str | None:
     """Return the name that it gives its operand, if it is a `checkpoint_name`."""
     spelling, params = _spelling(eqn)
     return params.get("name") if spelling in ("name", "CheckpointName") else None
+
+
+def makes_a_blank(eqn: JaxprEqn) -> bool:
+    """Return whether it is JAX's own filler for a place that nothing reads. `lax.empty` is not."""
+    return eqn.primitive.name == "empty2"
 
 
 def is_named_axis(effect: Any) -> bool:
