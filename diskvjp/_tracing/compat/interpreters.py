@@ -14,7 +14,7 @@ from jax.interpreters import partial_eval as pe
 
 def barriers_stop_fusion() -> bool:
     """Return whether XLA is known to fuse nothing across an `optimization_barrier` on a CPU."""
-    return jax.__version_info__ >= (0, 12, 1)
+    return jax.__version_info__ >= (0, 11, 1)
 
 
 def scan_forgets_rules() -> bool:
