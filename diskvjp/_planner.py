@@ -89,6 +89,8 @@ class Problem:
         stacked_bytes: `xs` and `ys`, which stay in memory.
         operations: One step's work, in elementwise operations.
         equations: How many operations on arrays one step has.
+        repeated_share: How much of that work a recomputed step does again. It leaves out what only
+            `ys` and output buffers need.
         margin_bytes: How much more than `working_bytes` that may turn out to be.
         scan_bytes: What `lax.scan` keeps for one step, if that is not `residual_bytes`.
         lossy: Records are converted on the device, which takes a second buffer.
@@ -110,6 +112,7 @@ class Problem:
     stacked_bytes: int
     operations: float
     equations: float
+    repeated_share: float = 1
     margin_bytes: int = 0
     scan_bytes: int | None = None
     lossy: bool = False
@@ -517,16 +520,18 @@ def _seconds(problem: Problem, option: _Option) -> float:
     steps, record_bytes = _steps(problem), _record_bytes(problem, option)
     segments = _divide(steps, option.segment_length)
     step = seconds_of_work(problem.operations, 1 + problem.equations, problem.on_cpu)
+    again = problem.repeated_share * step
     copies = not (problem.in_pairs and option.tape_length > 1)
     if copies and problem.carry_bytes > _CPU_CACHE_BYTES:  # Then the step waits for memory.
-        step += problem.carry_bytes / machine.stack_bytes_per_second
+        wait = problem.carry_bytes / machine.stack_bytes_per_second
+        step, again = step + wait, again + wait
 
     stacked: float = problem.residual_bytes * steps
     if option.checkpoints:  # Then a tape of one step is no stack at all.
         stacked *= option.tape_length > 1
         stacked += problem.carry_bytes * steps / option.tape_length
     forward = steps * step
-    backward = (steps + _recomputed_steps(option, steps)) * step
+    backward = steps * step + _recomputed_steps(option, steps) * again
     backward += stacked / machine.stack_bytes_per_second
 
     stops = 2 * _transfer(problem).seconds(record_bytes)

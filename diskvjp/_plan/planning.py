@@ -22,6 +22,7 @@ from .._planner import (
     choose_plan,
     least_bytes,
     seconds_for,
+    seconds_of_work,
     too_little_memory,
     usual_budget_bytes,
 )
@@ -148,6 +149,8 @@ def _problem(loop: Loop, platform: str, profile: Profile, footprint: Footprint) 
     share = lambda types: size_bytes(jax.tree.map(shards.share, types))
     work, carry = count_work(parts.step.jaxpr), parts.step.out_types.carry
     devices = size_bytes(carry) / share(carry) if share(carry) else 1
+    repeated = count_work(parts.rerun(parts.step, with_residuals=True).jaxpr)
+    seconds = lambda work: seconds_of_work(work.operations, 1 + work.equations, platform == "cpu")
     limit = limit_bytes(platform)
     return Problem(
         length=loop.length,
@@ -159,13 +162,14 @@ def _problem(loop: Loop, platform: str, profile: Profile, footprint: Footprint) 
         stacked_bytes=(loop.length or 0) * share((loop.types.xs, loop.step.out_types.ys)),
         operations=work.operations / devices,
         equations=work.equations,
+        repeated_share=seconds(repeated) / seconds(work),
         margin_bytes=footprint.margin,
         scan_bytes=share(parts.uncut_types),
         lossy=loop.options.compression in LOSSY,
         in_pairs=runs_in_pairs(loop, platform),
         frame_bytes=parts.windows.step_bytes,
         decision_bytes=share(_decision_types(loop, platform)),
-        calls_host=bool(work.callbacks) and _calls_host_again(loop),
+        calls_host=repeated.callbacks > 0,
         on_cpu=platform == "cpu",
         device_limit_bytes=limit and int(loop.options.memory_share * limit),
         transfer=transfer_on(platform, "callback"),
@@ -177,12 +181,6 @@ def _problem(loop: Loop, platform: str, profile: Profile, footprint: Footprint) 
         and max(1, int(loop.options.store_share * profile.max_bytes) // local_shards(loop)),
         buffer_bytes=profile.buffer_bytes,
     )
-
-
-def _calls_host_again(loop: Loop) -> bool:
-    """Return whether a recomputed step would need a callback, which may hide a whole solver."""
-    parts = take_apart(loop)
-    return count_work(parts.rerun(parts.step, with_residuals=True).jaxpr).callbacks > 0
 
 
 def _has_room_for_residuals(loop: Loop, problem: Problem, store: OpenStore) -> bool:

@@ -165,6 +165,15 @@ def test_the_trips_of_inner_loops_count(store):
     assert (plan(1).strategy, plan(1000).strategy) == ("carries", "residuals")
 
 
+def test_a_dear_output_does_not_make_recomputing_look_dear(store):
+    def checkpoints(output):
+        step = lambda u, _: (u + 0.1 * u * jnp.roll(u, 1), output(lax.stop_gradient(u)))
+        field = jax.ShapeDtypeStruct((2**16,), jnp.float32)
+        return diskvjp.plan(step, field, length=2000, memory="8MiB", store=store).checkpoints
+
+    assert checkpoints(jnp.sum) > 0 and checkpoints(jnp.median) > 0
+
+
 def test_a_stated_speed_changes_the_plan(store, tmp_path):
     field = jax.ShapeDtypeStruct((512 * 512,), jnp.float32)
     plan = functools.partial(
