@@ -121,7 +121,6 @@ def main(argv: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    gc.set_threshold(200_000, 50, 1000)  # Tracing makes many objects, and little garbage.
     # Tracing makes so many objects that collecting them at the usual rate is much of its time.
     gc.freeze()
     gc.set_threshold(100_000)
