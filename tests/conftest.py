@@ -3,17 +3,11 @@ import functools
 import gc
 import os
 import re
-import tempfile
 from pathlib import Path
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 # Compiling is most of the suite's time, and these programs are too small to gain from optimising.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
-# Many tests compare with the same plain program. Workers and scripts inherit the folder.
-if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-    compiled = tempfile.TemporaryDirectory(prefix="diskvjp-tests-")
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = compiled.name
-os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
 import jax
 import pytest
