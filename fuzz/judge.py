@@ -21,7 +21,6 @@ import diskvjp
 from diskvjp._errors import PassFailedWarning
 from diskvjp._rewrite import restructure
 from diskvjp._step import components, packing
-from diskvjp._tracing import compat
 
 from . import callers, loops, rounding, sides, solvers, stacks, streams, trajectories
 from .drawing import Program, words
@@ -95,10 +94,13 @@ class _WarnsOfBits(logging.Handler):
 
 @contextlib.contextmanager
 def _bits(program: Program) -> Iterator[None]:
-    """One bit of a recomputed state counts as drift, where XLA keeps the barriers against it."""
+    """One bit of a recomputed state counts as drift, where XLA lets us prevent it.
+
+    JAX 0.10 fuses across barriers, and 0.11 may divide by a reciprocal in one sweep only.
+    """
     logger, handler = logging.getLogger("diskvjp"), _WarnsOfBits()
     with contextlib.ExitStack() as stack:
-        if program["family"] == "rounding" and compat.barriers_stop_fusion():
+        if program["family"] == "rounding" and jax.__version_info__ >= (0, 12, 1):
             stack.callback(logger.setLevel, logger.level)
             stack.callback(logger.removeHandler, handler)
             logger.setLevel(logging.DEBUG)
