@@ -1,6 +1,7 @@
 """The FWI example's shots on Dask. All of it listens on 127.0.0.1, without a dashboard."""
 
 import contextlib
+import functools
 import os
 import re
 import subprocess
@@ -8,6 +9,7 @@ import sys
 import time
 from pathlib import Path
 
+import dask
 import jax
 import numpy as np
 import pytest
@@ -21,12 +23,21 @@ FWI = Path(__file__).parents[1] / "examples" / "fwi.py"
 LOCAL = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "protocol": "tcp"}
 
 
+def test_local_workers_do_not_run_the_profiler_that_can_deadlock_them():
+    with cluster.local(1) as one, Client(one) as client:
+        callbacks = client.run(lambda dask_worker: list(dask_worker.periodic_callbacks))
+    (names,) = callbacks.values()
+    assert "heartbeat" in names and "profile" not in names
+
+
 def test_shots_on_workers_match_plain_jax_and_compile_once(store, tmp_path):
     survey = make_survey(models.layered_model()[::4, ::4], spacing=80.0, shots=3, seconds=1.0)
     plain, options = inversion.make_gradient(survey.grid, jax.lax.scan), {"store": store}
     options |= {"strategy": "carries", "segment_length": 20}
     settings = {"processes": False, "scheduler_kwargs": {"dashboard": False}, **LOCAL}
-    with LocalCluster(n_workers=1, threads_per_worker=1, **settings) as one, Client(one) as client:
+    with dask.config.set(cluster.WITHOUT_PROFILER):
+        one = LocalCluster(n_workers=1, threads_per_worker=1, **settings)
+    with one, Client(one) as client:
         shots = cluster.Cluster(client, tmp_path / "cube.zarr", survey, 1, options)
         observed, _ = inversion.simulate(survey, survey.true, survey.wavelet, shots)
         np.testing.assert_array_equal(
@@ -47,8 +58,8 @@ class Processes(contextlib.ExitStack):
         super().__init__()
         self.folder, self.log = folder, folder / "output.log"
 
-    def start(self, *args):
-        env = os.environ | {"JAX_LOG_COMPILES": "1", "PYTHONUNBUFFERED": "1"}
+    def start(self, *args, **env):
+        env |= {**os.environ, "JAX_LOG_COMPILES": "1", "PYTHONUNBUFFERED": "1"}
         env |= {"DASK_TEMPORARY_DIRECTORY": str(self.folder)}
         with self.log.open("a") as log:
             process = subprocess.Popen(
@@ -66,12 +77,13 @@ class Processes(contextlib.ExitStack):
         """Return the address, and two workers that log each sweep."""
         (port,) = free_ports(1)
         local = "--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"
-        self.start("-m", "distributed.cli.dask_scheduler", "--port", port, *local)
+        start = functools.partial(self.start, DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED="False")
+        start("-m", "distributed.cli.dask_scheduler", "--port", port, *local)
         logs = "import logging; logging.basicConfig(); logging.getLogger('diskvjp').setLevel(20)"
         (preload := self.folder / "log_sweeps.py").write_text(logs)
         address = f"tcp://127.0.0.1:{port}"
         worker = address, "--no-nanny", "--nthreads", 1, "--preload", preload, *local
-        return address, [self.start("-m", "distributed.cli.dask_worker", *worker) for _ in range(2)]
+        return address, [start("-m", "distributed.cli.dask_worker", *worker) for _ in range(2)]
 
     def finish(self, process):
         assert process.wait() == 0, self.log.read_text()[-3000:]

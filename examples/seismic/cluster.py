@@ -19,6 +19,7 @@ import tempfile
 from concurrent.futures import CancelledError
 from pathlib import Path
 
+import dask
 import jax
 import zarr
 from distributed import Client, LocalCluster
@@ -29,6 +30,8 @@ import diskvjp
 from . import inversion
 
 FRAMES_IN_A_CHUNK = 256
+# Dask's profiler can deadlock Python 3.11: https://github.com/python/cpython/issues/106883
+WITHOUT_PROFILER = {"distributed.worker.profile.enabled": False}
 
 
 @functools.cache
@@ -122,10 +125,11 @@ def connect(scheduler, workers, shared, survey, batch, options):
 
 def local(workers):
     """One thread each, since XLA has its own. Nothing listens beyond this machine."""
-    return LocalCluster(
-        n_workers=workers,
-        threads_per_worker=1,
-        host="127.0.0.1",
-        dashboard_address="127.0.0.1:0",
-        scheduler_kwargs={"dashboard": False},
-    )
+    with dask.config.set(WITHOUT_PROFILER):
+        return LocalCluster(
+            n_workers=workers,
+            threads_per_worker=1,
+            host="127.0.0.1",
+            dashboard_address="127.0.0.1:0",
+            scheduler_kwargs={"dashboard": False},
+        )
