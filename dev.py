@@ -144,6 +144,8 @@ def write_locks(options: list[str]) -> None:
 if __name__ == "__main__":
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit("diskvjp needs Python 3.11 or later.")
+    # Nothing is compiled when it is installed, so every worker and script would do that anew.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     task, *options = sys.argv[1:] or [""]
     if task == "lock":
         write_locks(options)

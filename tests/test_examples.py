@@ -36,22 +36,13 @@ class Report:
         return self["working memory"][0] / self["the same with"][0]
 
 
-@pytest.fixture(scope="module")
-def bytecode(tmp_path_factory):
-    """Where bytecode is not kept, compiling the imports again would be half of each run."""
-    if not sys.dont_write_bytecode:
-        return {}
-    folder = tmp_path_factory.mktemp("bytecode")
-    return {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(folder)}
-
-
 @pytest.fixture
-def run(tmp_path, bytecode):
+def run(tmp_path):
     def run(name, *args, store="store", env=None):
         result = subprocess.run(
             [sys.executable, EXAMPLES / name, "--quick", "--store", store, *args],
             cwd=tmp_path,
-            env=os.environ | bytecode | (env or {}),
+            env=os.environ | (env or {}),
             capture_output=True,
             text=True,
         )
