@@ -58,8 +58,8 @@ class Processes(contextlib.ExitStack):
         super().__init__()
         self.folder, self.log = folder, folder / "output.log"
 
-    def start(self, *args, **env):
-        env |= {**os.environ, "JAX_LOG_COMPILES": "1", "PYTHONUNBUFFERED": "1"}
+    def start(self, *args, **settings):
+        env = os.environ | settings | {"JAX_LOG_COMPILES": "1", "PYTHONUNBUFFERED": "1"}
         env |= {"DASK_TEMPORARY_DIRECTORY": str(self.folder)}
         with self.log.open("a") as log:
             process = subprocess.Popen(
